@@ -1,0 +1,91 @@
+"""Attention in float64, one sequence at a time, straight from the definition.
+
+It shares no code with the package. Gradients come from autograd.
+"""
+
+import math
+
+import torch
+
+
+def visible(len_q, len_k, causal=False, window_size=(-1, -1), bottom_right=True):
+    """The (len_q, len_k) boolean matrix of which row sees which key."""
+    left, right = (math.inf if side in (None, -1) else side for side in window_size)
+    ahead = _distance(len_q, len_k, bottom_right)
+    return (-left <= ahead) & (ahead <= (0 if causal else right))
+
+
+def attention(
+    q,
+    k,
+    v,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    *,
+    seqused_q=None,
+    seqused_k=None,
+    alibi_slopes=None,
+    **options,
+):
+    """Return (out, lse) in float64 on the CPU, laid out as the package returns them."""
+    q, k, v = (x.cpu().double() for x in (q, k, v))
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1])
+    lse = q.new_full(q.shape[:-1], -math.inf)
+    sequences = zip(_rows(q, cu_seqlens_q, seqused_q), _rows(k, cu_seqlens_k, seqused_k), strict=True)
+    for index, (queries, keys) in enumerate(sequences):
+        slopes = alibi_slopes[index] if alibi_slopes is not None and alibi_slopes.ndim == 2 else alibi_slopes
+        out[queries], lse[queries] = _one_sequence(q[queries], k[keys], v[keys], slopes, **options)
+    return out, lse.transpose(-1, -2)
+
+
+def gradients(q, k, v, d_out, d_lse=None, *, learnable_sink=None, **options):
+    """Return dq, dk, dv, and the sinks' gradient if there are sinks."""
+    inputs = [x.detach().cpu().double().requires_grad_() for x in (q, k, v, learnable_sink) if x is not None]
+    sink = inputs[3] if learnable_sink is not None else None
+    out, lse = attention(*inputs[:3], learnable_sink=sink, **options)
+    loss = (out * d_out.cpu().double()).sum() + sum(x.flatten()[:0].sum() for x in inputs)
+    if d_lse is not None:
+        loss = loss + (lse.nan_to_num(neginf=0.0) * d_lse.cpu().double()).sum()
+    return torch.autograd.grad(loss, inputs)
+
+
+def relative_error(actual, expected):
+    """Relative L2 error. NaN if `actual` holds one, so that no budget passes it."""
+    difference = (actual.detach().cpu().double() - expected).norm()
+    return 0.0 if difference == 0 else float(difference / expected.norm())
+
+
+def _distance(len_q, len_k, bottom_right):
+    offset = len_k - len_q if bottom_right else 0
+    return torch.arange(len_k).double()[None, :] - torch.arange(len_q).double()[:, None] - offset
+
+
+def _rows(x, cu_seqlens, seqused):
+    """For each sequence, the index that picks its rows of x."""
+    if cu_seqlens is None:
+        used = [x.shape[1]] * x.shape[0] if seqused is None else seqused.tolist()
+        return [(index, slice(0, length)) for index, length in enumerate(used)]
+    starts = cu_seqlens.tolist()
+    used = cu_seqlens.diff().tolist() if seqused is None else seqused.tolist()
+    return [slice(start, start + length) for start, length in zip(starts[:-1], used, strict=True)]
+
+
+def _one_sequence(
+    q, k, v, slopes, *, softmax_scale=None, softcap=0.0, learnable_sink=None, bottom_right=True, **mask
+):
+    (len_q, heads, dim), len_k = q.shape, k.shape[0]
+    k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("ihd,jhd->hij", q, k) * (dim**-0.5 if softmax_scale is None else softmax_scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if slopes is not None:
+        scores = scores - slopes.cpu().double()[:, None, None] * _distance(len_q, len_k, bottom_right).abs()
+    scores = scores.masked_fill(~visible(len_q, len_k, bottom_right=bottom_right, **mask), -math.inf)
+
+    sink = q.new_full((heads,), -math.inf) if learnable_sink is None else learnable_sink.cpu().double()
+    logits = torch.cat([scores, sink[:, None, None].expand(heads, len_q, 1)], dim=-1)
+    empty = logits.isneginf().all(dim=-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0.0)
+    weights = logits.softmax(dim=-1).masked_fill(empty, 0.0)[..., :len_k]
+    lse = logits.logsumexp(dim=-1).masked_fill(empty[..., 0], -math.inf)
+    return torch.einsum("hij,jhd->ihd", weights, v), lse.T

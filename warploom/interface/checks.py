@@ -1,0 +1,208 @@
+"""Argument checks: from what the user passed to a `Problem`, or an error that names the argument."""
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.interface.problem import Lengths, Problem
+
+Window = Sequence[int | None] | None
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_DENSE = Lengths()
+
+
+def make_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = True,
+    window_size: Window = None,
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+) -> Problem:
+    _check_operands(q, k, v, cu_seqlens_q is not None, cu_seqlens_k is not None)
+    batch, q_lengths = _lengths("q", q, cu_seqlens_q, seqused_q)
+    k_batch, k_lengths = _lengths("k", k, cu_seqlens_k, seqused_k)
+    if batch != k_batch:
+        q_name = "q" if cu_seqlens_q is None else "cu_seqlens_q"
+        k_name = "k" if cu_seqlens_k is None else "cu_seqlens_k"
+        raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
+
+    heads, dim = q.shape[-2:]
+    scale = dim**-0.5 if softmax_scale is None else _finite("softmax_scale", softmax_scale)
+    cap = 0.0 if softcap is None else _finite("softcap", softcap)
+    if cap < 0:
+        raise ValueError(f"softcap must be positive, or 0 for none, not {softcap}")
+    left, right = _window(window_size)
+    if check_flag("causal", causal):
+        right = 0
+    if alibi_slopes is not None:
+        _check_per_head("alibi_slopes", alibi_slopes, q, (heads,), (batch, heads))
+        if alibi_slopes.requires_grad and torch.is_grad_enabled():
+            raise ValueError("alibi_slopes requires a gradient, but the slopes get none: detach them")
+        alibi_slopes = alibi_slopes.expand(batch, heads)
+    if learnable_sink is not None:
+        _check_per_head("learnable_sink", learnable_sink, q, (heads,))
+    aligned = check_flag("bottom_right", bottom_right)
+    return Problem(
+        q, k, v, batch, q_lengths, k_lengths, scale, left, right, aligned, cap, alibi_slopes, learnable_sink
+    )
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_hint(name: str, value: Any) -> None:
+    """A maximum length is never read, but a float or a string there is a misplaced argument."""
+    if not (value is None or isinstance(value, Tensor | torch.SymInt) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an int, a tensor or None, not {value!r}")
+
+
+def check_like(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, q: Tensor) -> None:
+    _check_tensor(name, tensor, q)
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def check_buffer(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, q: Tensor) -> None:
+    """Check a tensor that the call writes."""
+    check_like(name, tensor, shape, dtype, q)
+    if tensor.numel() and any(n > 1 and step == 0 for n, step in zip(shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{name} is an expanded view: its elements share memory and cannot be written")
+
+
+def _check_tensor(name: str, tensor: Any, q: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be an ordinary strided tensor, not a sparse or nested one")
+    if tensor.device != q.device:
+        raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> None:
+    for name, tensor, side, packed in (
+        ("q", q, "q", packed_q),
+        ("k", k, "k", packed_k),
+        ("v", v, "k", packed_k),
+    ):
+        _check_tensor(name, tensor, q)
+        if tensor.ndim != (3 if packed else 4):
+            layout = (
+                f"(tokens, heads, dim) when cu_seqlens_{side} is given"
+                if packed
+                else f"(batch, length, heads, dim), or packed with cu_seqlens_{side}"
+            )
+            raise ValueError(f"{name} must be {layout}; it has shape {tuple(tensor.shape)}")
+        if tensor.dtype != q.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but q is {q.dtype}")
+    if q.dtype not in _FLOATS:
+        raise TypeError(f"q must be bfloat16, float16, float32 or float64, not {q.dtype}")
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if k_shape[:-1] != v_shape[:-1]:
+        raise ValueError(f"v has shape {tuple(v_shape)} and k {tuple(k_shape)}: only their dims may differ")
+    if k_shape[-1] != q_shape[-1]:
+        raise ValueError(f"k has head dim {k_shape[-1]}, but q has {q_shape[-1]}")
+    if q_shape[-1] == 0 or v_shape[-1] == 0:
+        raise ValueError(f"{'v' if q_shape[-1] else 'q'} has head dim 0")
+    if k_shape[-2] == 0 or q_shape[-2] % k_shape[-2]:
+        raise ValueError(
+            f"q has {q_shape[-2]} heads, which is not a multiple of k's {k_shape[-2]} "
+            "(heads are the second-to-last axis)"
+        )
+
+
+def _lengths(side: str, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> tuple[int, Lengths]:
+    """The batch size of one side, and where its sequences lie."""
+    batch = x.shape[0]
+    if offsets is None and used is None:
+        return batch, _DENSE
+    if offsets is not None:
+        offsets = _index_vector(f"cu_seqlens_{side}", offsets, x)
+        batch = offsets.shape[0] - 1
+        if batch < 0:
+            raise ValueError(f"cu_seqlens_{side} is empty: it needs one entry more than the batch")
+    if used is not None:
+        used = _index_vector(f"seqused_{side}", used, x)
+        if used.shape[0] != batch:
+            raise ValueError(f"seqused_{side} has {used.shape[0]} entries for a batch of {batch}")
+    lengths = Lengths(offsets, used)
+    if os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1":
+        _check_length_values(side, lengths, batch, rows=x.shape[-3])
+    return batch, lengths
+
+
+def _index_vector(name: str, tensor: Tensor, like: Tensor) -> Tensor:
+    _check_tensor(name, tensor, like)
+    if tensor.dtype != torch.int32:
+        raise TypeError(f"{name} must be torch.int32, not {tensor.dtype}")
+    if tensor.ndim != 1:
+        raise ValueError(f"{name} must have one dimension; it has shape {tuple(tensor.shape)}")
+    return tensor.contiguous()
+
+
+def _check_length_values(side: str, lengths: Lengths, batch: int, rows: int) -> None:
+    """The opt-in check. It copies the lengths to the host, and so waits for the device."""
+    spans = [rows] * batch
+    if lengths.offsets is not None:
+        offsets = lengths.offsets.tolist()
+        for index, offset in enumerate(offsets):
+            entry = f"cu_seqlens_{side}[{index}] is {offset}"
+            if not 0 <= offset <= rows:
+                raise ValueError(f"{entry}, outside the {rows} tokens of {side}")
+            if index and offset < offsets[index - 1]:
+                raise ValueError(f"{entry}, less than the {offsets[index - 1]} before it")
+        spans = list(map(operator.sub, offsets[1:], offsets))
+    if lengths.used is not None:
+        for index, (used, span) in enumerate(zip(lengths.used.tolist(), spans, strict=True)):
+            if not 0 <= used <= span:
+                raise ValueError(f"seqused_{side}[{index}] is {used}, but that sequence has {span} rows")
+
+
+def _finite(name: str, value: Any) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
+    if not -math.inf < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def _window(window_size: Window) -> tuple[int | None, int | None]:
+    if window_size is None:
+        return None, None
+    try:
+        left, right = (-1 if side is None else operator.index(side) for side in window_size)
+    except (TypeError, ValueError):
+        raise TypeError(f"window_size must be (left, right), ints or None, not {window_size!r}") from None
+    if left < -1 or right < -1:
+        raise ValueError(f"window_size is {window_size!r}: a side is at least 0, or -1 or None for no bound")
+    return (None if left < 0 else left), (None if right < 0 else right)
+
+
+def _check_per_head(name: str, tensor: Tensor, q: Tensor, *shapes: tuple[int, ...]) -> None:
+    _check_tensor(name, tensor, q)
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
+    if tensor.shape not in shapes:
+        allowed = " or ".join(map(str, shapes))
+        raise ValueError(f"{name} must have shape {allowed}, one per query head, not {tuple(tensor.shape)}")

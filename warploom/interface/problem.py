@@ -1,0 +1,59 @@
+"""An attention call after its arguments are checked: what every path computes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Lengths(NamedTuple):
+    """Where the sequences of one side, queries or keys, lie. Both are int32 and contiguous.
+
+    Bad values are clamped, alike on every path: an offset to the largest one before it and into
+    [0, rows]; a used length into [0, the rows that the sequence spans].
+    """
+
+    offsets: Tensor | None = None  # (batch + 1,) if the side is packed
+    used: Tensor | None = None  # (batch,) leading rows of each sequence that count
+
+    @property
+    def ragged(self) -> bool:
+        return self.offsets is not None or self.used is not None
+
+
+class Problem(NamedTuple):
+    """Row i sees key j when `i + offset - left <= j <= i + offset + right`.
+
+    A side is (batch, length, heads, dim), or (tokens, heads, dim) if its `Lengths` has offsets.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    batch: int
+    q_lengths: Lengths
+    k_lengths: Lengths
+    scale: float
+    left: int | None  # None is unbounded
+    right: int | None
+    bottom_right: bool  # the offset is len_k - len_q, or else 0
+    softcap: float  # 0 is off
+    alibi_slopes: Tensor | None  # (batch, heads), maybe expanded
+    sink: Tensor | None  # (heads,)
+
+    @property
+    def ragged(self) -> bool:
+        return self.q_lengths.ragged or self.k_lengths.ragged
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:-1], self.v.shape[-1])
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        *batch, rows, heads, _ = self.q.shape
+        return (*batch, heads, rows)
+
+    @property
+    def differentiable(self) -> tuple[Tensor, ...]:
+        """The inputs that can have a gradient."""
+        return (self.q, self.k, self.v) if self.sink is None else (self.q, self.k, self.v, self.sink)
