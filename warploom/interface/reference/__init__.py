@@ -1,0 +1,5 @@
+"""Attention in PyTorch, on any device: torch's fused kernels where they agree, and tiles elsewhere."""
+
+from warploom.interface.reference.passes import attention, backward
+
+__all__ = ["attention", "backward"]

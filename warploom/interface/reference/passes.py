@@ -1,0 +1,92 @@
+"""The forward and the backward: shares the work between fused kernels and tiles, and joins autograd."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from warploom.interface.problem import Lengths, Problem
+from warploom.interface.reference import fused, tiled
+from warploom.interface.reference.sequences import batched, locate, on_host
+from warploom.interface.reference.tiled import Gradients, Upstream
+
+
+def attention(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Return out, and the LSE if it is asked for. Both are contiguous and differentiable."""
+    q = problem.q
+    with _without_autocast(q):
+        if q.is_cuda and not return_lse and (out := fused.public_sdpa(problem)) is not None:
+            return out, None
+        if torch.is_grad_enabled() and any(x.requires_grad for x in problem.differentiable):
+            out, lse = _Attention.apply(problem, *problem.differentiable)  # type: ignore[no-untyped-call]
+        else:
+            out, lse = _forward(problem)
+    return out, lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32) if return_lse else None
+
+
+def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+    """Return dq, dk, dv and the sinks' gradient.
+
+    `out` and `lse` may be merged over more keys than the problem holds. Then dk and dv are those of its
+    keys, and dq is their share.
+    """
+    upstream = Upstream(out, lse, d_out, d_lse)
+    with torch.no_grad(), _without_autocast(problem.q):
+        if d_lse is not None:  # torch's kernel has no such input
+            return tiled.backward(problem, locate(problem), upstream)
+        if on_host(problem.q) and (piece := fused.whole(problem)):
+            dq, dk, dv = (x.contiguous() for x in fused.cpu_backward(problem, piece, upstream))
+            return dq, dk, dv, None
+        pieces, rest = fused.take_sequences(problem, locate(problem))
+        dq, dk, dv, d_sink = tiled.backward(problem, rest, upstream)
+        for piece in pieces:
+            parts = fused.cpu_backward(problem, piece, upstream)
+            batched(dq)[piece.queries], batched(dk)[piece.keys], batched(dv)[piece.keys] = parts
+        return dq, dk, dv, d_sink
+
+
+def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        if on_host(problem.q) and (piece := fused.whole(problem)):
+            out, lse = fused.cpu_forward(problem, piece)
+            return out.contiguous().detach(), lse.contiguous()
+        pieces, rest = fused.take_sequences(problem, locate(problem))
+        out, lse = tiled.forward(problem, rest)
+        for piece in pieces:
+            batched(out)[piece.queries], piece.of_lse(lse)[:] = fused.cpu_forward(problem, piece)
+        return out, lse
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, *differentiable: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = _forward(problem)
+        # Every tensor goes through save_for_backward, so that checkpointing can free it and an
+        # in-place edit is noticed.
+        tensors = {name: x for name, x in problem._asdict().items() if isinstance(x, Tensor)}
+        ctx.save_for_backward(out, lse, *problem.q_lengths, *problem.k_lengths, *tensors.values())
+        ctx.names = list(tensors)
+        ctx.options = {n: x for n, x in problem._asdict().items() if not isinstance(x, Tensor | Lengths)}
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, q_offsets, q_used, k_offsets, k_used, *tensors = ctx.saved_tensors
+        problem = Problem(
+            q_lengths=Lengths(q_offsets, q_used),
+            k_lengths=Lengths(k_offsets, k_used),
+            **dict(zip(ctx.names, tensors, strict=True)),
+            **ctx.options,
+        )
+        gradients = backward(problem, out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse)
+        return None, *gradients[: len(problem.differentiable)]

@@ -1,0 +1,51 @@
+"""Where each sequence lies in its tensor, with bad lengths clamped."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.interface.problem import Lengths, Problem
+
+
+class Spans(NamedTuple):
+    """Sequence i of one side is `batched(x)[entry[i], start[i] : start[i] + length[i]]`. All are int64."""
+
+    entry: Tensor
+    start: Tensor
+    length: Tensor
+
+
+class Sequences(NamedTuple):
+    queries: Spans
+    keys: Spans
+
+
+def locate(problem: Problem) -> Sequences:
+    return Sequences(
+        _spans(problem.q, problem.q_lengths, problem.batch),
+        _spans(problem.k, problem.k_lengths, problem.batch),
+    )
+
+
+def batched(x: Tensor) -> Tensor:
+    """View a side as (batch, length, heads, dim). A packed one is a batch of one."""
+    return x if x.ndim == 4 else x[None]
+
+
+def on_host(x: Tensor) -> bool:
+    """Whether the tensor's values can be read without waiting for a device."""
+    return x.device.type == "cpu"
+
+
+def _spans(x: Tensor, lengths: Lengths, batch: int) -> Spans:
+    rows = x.shape[-3]
+    zeros = torch.zeros(batch, dtype=torch.int64, device=x.device)
+    if lengths.offsets is None:
+        spans = Spans(torch.arange(batch, device=x.device), zeros, zeros + rows)
+    else:
+        offsets = lengths.offsets.long().cummax(0).values.clamp(0, rows)
+        spans = Spans(zeros, offsets[:-1], offsets.diff())
+    if lengths.used is None:
+        return spans
+    return spans._replace(length=lengths.used.clamp(min=0).minimum(spans.length))

@@ -1,0 +1,121 @@
+"""One group of query blocks: the rows it reads and writes, its key tiles, and their logits.
+
+Tiles are (blocks, key heads, rows, columns). The query heads that share a key head are stacked along
+the rows. A tile holds rows of its own sequence and zeros, so that no NaN elsewhere can reach it.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.interface.problem import Problem
+from warploom.interface.reference.schedule import TILE_KEYS, Group, reach
+from warploom.interface.reference.sequences import Sequences, batched
+
+
+def working_dtype(problem: Problem) -> torch.dtype:
+    """float32, unless the inputs are wider or a factor could take the logits out of its range."""
+    extreme = abs(problem.scale) > 1e20 or problem.softcap > 1e20 or 0 < problem.softcap < 1e-20
+    return torch.float64 if extreme or problem.q.dtype == torch.float64 else torch.float32
+
+
+class Buffer:
+    """A result, (..., rows, heads, dim), with one spare row that takes what padding writes."""
+
+    def __init__(self, shape: tuple[int, ...], fill: float, dtype: torch.dtype, device: torch.device) -> None:
+        self.rows_per_entry = shape[-3]
+        self.flat = torch.full((math.prod(shape[:-2]) + 1, *shape[-2:]), fill, dtype=dtype, device=device)
+        # Detached, since autograd forbids in-place edits of a view that a custom function returns.
+        self.tensor = self.flat[:-1].view(shape).detach()
+
+
+class Rows(NamedTuple):
+    """Which rows of one side a tile holds."""
+
+    entry: Tensor  # (blocks, 1)
+    row: Tensor  # (blocks, rows); 0 at padding
+    padding: Tensor  # (blocks, rows)
+    key_heads: int
+    dtype: torch.dtype
+
+    def read(self, x: Tensor) -> Tensor:
+        rows = batched(x)[self.entry, self.row].to(self.dtype)
+        tile = rows.transpose(1, 2).masked_fill(self.padding[:, None, :, None], 0)
+        tile = tile.reshape(len(tile), self.key_heads, -1, tile.shape[-1])
+        return tile
+
+    def write(self, buffer: Buffer, tile: Tensor) -> None:
+        buffer.flat.index_copy_(0, *self._flatten(buffer, tile))
+
+    def add(self, buffer: Buffer, tile: Tensor) -> None:
+        buffer.flat.index_add_(0, *self._flatten(buffer, tile))
+
+    def _flatten(self, buffer: Buffer, tile: Tensor) -> tuple[Tensor, Tensor]:
+        index = (self.entry * buffer.rows_per_entry + self.row).masked_fill(
+            self.padding, len(buffer.flat) - 1
+        )
+        by_head = tile.to(buffer.flat.dtype).reshape(len(tile), -1, index.shape[1], tile.shape[-1])
+        return index.flatten(), by_head.transpose(1, 2).flatten(0, 1)
+
+
+class KeyTile(NamedTuple):
+    rows: Rows
+    position: Tensor  # (blocks, 1, keys) in the sequence
+    k: Tensor
+    v: Tensor
+
+
+class QueryBlocks:
+    def __init__(self, problem: Problem, sequences: Sequences, group: Group) -> None:
+        self.problem, self.group, self.dtype = problem, group, working_dtype(problem)
+        q_entry, q_start, len_q = (x[group.sequence, None] for x in sequences.queries)
+        self._k_entry, self._k_start, len_k = (x[group.sequence, None] for x in sequences.keys)
+
+        position = group.first_row[:, None] + torch.arange(group.height, device=len_q.device)
+        self.rows = self._rows(q_entry, q_start + position, padding=position >= len_q)
+        self.q = self.rows.read(problem.q)
+
+        left, right = reach(problem)
+        self._diagonal = position + (len_k - len_q) if problem.bottom_right else position
+        self._first_key = (self._diagonal - left).clamp(min=0)
+        self._end_key = (self._diagonal + right + 1).minimum(len_k).masked_fill(self.rows.padding, 0)
+
+    def key_tiles(self) -> Iterator[KeyTile]:
+        first, end = self._first_key[:, :1], self._end_key.amax(1, keepdim=True)
+        for start in range(0, self.group.width, TILE_KEYS):
+            position = first + torch.arange(
+                start, min(start + TILE_KEYS, self.group.width), device=end.device
+            )
+            rows = self._rows(self._k_entry, self._k_start + position, padding=position >= end)
+            k, v = rows.read(self.problem.k), rows.read(self.problem.v)
+            yield KeyTile(rows, position[:, None], k, v)
+
+    def scores(self, keys: KeyTile) -> Tensor:
+        """The scaled and capped products."""
+        scores, cap = (self.q @ keys.k.mT).mul_(self.problem.scale), self.problem.softcap
+        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+
+    def to_logits_(self, scores: Tensor, keys: KeyTile) -> Tensor:
+        """Apply ALiBi and the mask, in place."""
+        by_head = scores.view(len(scores), -1, self.group.height, scores.shape[-1])
+        if self.problem.alibi_slopes is not None:
+            slopes = self.problem.alibi_slopes[self.group.sequence].to(self.dtype)
+            distance = (keys.position - self._diagonal[..., None]).abs().to(self.dtype)
+            by_head.addcmul_(slopes[:, :, None, None], distance[:, None], value=-1)
+        hidden = (keys.position < self._first_key[..., None]) | (keys.position >= self._end_key[..., None])
+        by_head.masked_fill_(hidden[:, None], -math.inf)
+        return scores
+
+    def sink_logits(self) -> Tensor:
+        """Each row's sink as a tile of one column: -inf if there are none."""
+        shape = (*self.q.shape[:-1], 1)
+        if self.problem.sink is None:
+            return self.q.new_full(shape, -math.inf)
+        per_row = self.problem.sink.to(self.dtype).repeat_interleave(self.group.height)
+        return per_row.view(shape[1:]).expand(shape)
+
+    def _rows(self, entry: Tensor, row: Tensor, padding: Tensor) -> Rows:
+        return Rows(entry, row.masked_fill(padding, 0), padding, self.problem.k.shape[-2], self.dtype)
