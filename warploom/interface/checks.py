@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface.problem import Lengths, Problem
+from warploom.interface.problem import FP8_DTYPES, Descales, Lengths, Problem
 
 Window = Sequence[int | None] | None
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_HALVES = (torch.bfloat16, torch.float16)
+_FLOATS = (*_HALVES, torch.float32, torch.float64)
 _DENSE = Lengths()
 
 
@@ -34,18 +35,21 @@ def make_problem(
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Problem:
     _check_operands(q, k, v, cu_seqlens_q is not None, cu_seqlens_k is not None)
-    batch, q_lengths = _lengths("q", q, cu_seqlens_q, seqused_q)
-    k_batch, k_lengths = _lengths("k", k, cu_seqlens_k, seqused_k)
+    batch, q_lengths = check_lengths("q", q, cu_seqlens_q, seqused_q, suffix="_q")
+    k_batch, k_lengths = check_lengths("k", k, cu_seqlens_k, seqused_k, suffix="_k")
     if batch != k_batch:
         q_name = "q" if cu_seqlens_q is None else "cu_seqlens_q"
         k_name = "k" if cu_seqlens_k is None else "cu_seqlens_k"
         raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
 
     heads, dim = q.shape[-2:]
-    scale = dim**-0.5 if softmax_scale is None else _finite("softmax_scale", softmax_scale)
-    cap = 0.0 if softcap is None else _finite("softcap", softcap)
+    scale = dim**-0.5 if softmax_scale is None else check_finite("softmax_scale", softmax_scale)
+    cap = 0.0 if softcap is None else check_finite("softcap", softcap)
     if cap < 0:
         raise ValueError(f"softcap must be positive, or 0 for none, not {softcap}")
     left, right = _window(window_size)
@@ -59,9 +63,13 @@ def make_problem(
     if learnable_sink is not None:
         _check_per_head("learnable_sink", learnable_sink, q, (heads,))
     aligned = check_flag("bottom_right", bottom_right)
-    return Problem(
+    problem = Problem(
         q, k, v, batch, q_lengths, k_lengths, scale, left, right, aligned, cap, alibi_slopes, learnable_sink
     )
+    if problem.fp8 or q_descale is not None or k_descale is not None or v_descale is not None:
+        problem = problem._replace(descales=Descales(q_descale, k_descale, v_descale))
+        _check_fp8(problem)
+    return problem
 
 
 def check_flag(name: str, value: Any) -> bool:
@@ -76,48 +84,71 @@ def check_hint(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be an int, a tensor or None, not {value!r}")
 
 
-def check_like(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, q: Tensor) -> None:
-    _check_tensor(name, tensor, q)
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, not {value}")
+
+
+def check_like(
+    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor, like_name: str = "q"
+) -> None:
+    check_tensor(name, tensor, like, like_name)
     if tensor.dtype != dtype:
         raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
 
 
-def check_buffer(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, q: Tensor) -> None:
+def check_buffer(
+    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor, like_name: str = "q"
+) -> None:
     """Check a tensor that the call writes."""
-    check_like(name, tensor, shape, dtype, q)
+    check_like(name, tensor, shape, dtype, like, like_name)
     if tensor.numel() and any(n > 1 and step == 0 for n, step in zip(shape, tensor.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view: its elements share memory and cannot be written")
 
 
-def _check_tensor(name: str, tensor: Any, q: Tensor) -> None:
+def check_tensor(name: str, tensor: Any, like: Tensor | None = None, like_name: str = "q") -> None:
+    """Check for an ordinary tensor, on the device of `like` if that is given."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be an ordinary strided tensor, not a sparse or nested one")
-    if tensor.device != q.device:
-        raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
+    if like is not None and tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}, but {like_name} is on {like.device}")
+
+
+def check_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {dtype!r}")
+
+
+def check_no_gradient(operation: str, **tensors: Tensor | None) -> None:
+    """Refuse to cut the autograd graph in silence."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but {operation} has none: detach it, or use torch.no_grad()"
+            )
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> None:
-    for name, tensor, side, packed in (
-        ("q", q, "q", packed_q),
-        ("k", k, "k", packed_k),
-        ("v", v, "k", packed_k),
+    for name, tensor, suffix, packed in (
+        ("q", q, "_q", packed_q),
+        ("k", k, "_k", packed_k),
+        ("v", v, "_k", packed_k),
     ):
-        _check_tensor(name, tensor, q)
+        check_tensor(name, tensor, q)
         if tensor.ndim != (3 if packed else 4):
             layout = (
-                f"(tokens, heads, dim) when cu_seqlens_{side} is given"
+                f"(tokens, heads, dim) when cu_seqlens{suffix} is given"
                 if packed
-                else f"(batch, length, heads, dim), or packed with cu_seqlens_{side}"
+                else f"(batch, length, heads, dim), or packed with cu_seqlens{suffix}"
             )
             raise ValueError(f"{name} must be {layout}; it has shape {tuple(tensor.shape)}")
-        if tensor.dtype != q.dtype:
-            raise TypeError(f"{name} is {tensor.dtype}, but q is {q.dtype}")
-    if q.dtype not in _FLOATS:
-        raise TypeError(f"q must be bfloat16, float16, float32 or float64, not {q.dtype}")
+    _check_operand_dtypes(q.dtype, k.dtype, v.dtype)
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if k_shape[:-1] != v_shape[:-1]:
         raise ValueError(f"v has shape {tuple(v_shape)} and k {tuple(k_shape)}: only their dims may differ")
@@ -132,28 +163,56 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: b
         )
 
 
-def _lengths(side: str, x: Tensor, offsets: Tensor | None, used: Tensor | None) -> tuple[int, Lengths]:
-    """The batch size of one side, and where its sequences lie."""
+def _check_operand_dtypes(q: torch.dtype, k: torch.dtype, v: torch.dtype) -> None:
+    if k != q and not (q in _HALVES and k in FP8_DTYPES):
+        raise TypeError(f"k is {k}, but q is {q}: they may differ only as an FP8 k beside a 16-bit q")
+    if v != k:
+        raise TypeError(f"v is {v}, but {'q' if k == q else 'k'} is {k}")
+    if q not in _FLOATS and q not in FP8_DTYPES:
+        raise TypeError(
+            f"q must be bfloat16, float16, float32, float64, float8_e4m3fn or float8_e5m2, not {q}"
+        )
+
+
+def _check_fp8(problem: Problem) -> None:
+    operands = {"q": problem.q, "k": problem.k, "v": problem.v}
+    descales = {}
+    for (name, operand), descale in zip(operands.items(), problem.descales, strict=True):
+        if descale is None:
+            continue
+        if operand.dtype not in FP8_DTYPES:
+            raise TypeError(
+                f"{name}_descale is given, but {name} is {operand.dtype}: only FP8 takes a descale"
+            )
+        check_like(f"{name}_descale", descale, (problem.batch, problem.k.shape[-2]), torch.float32, problem.q)
+        descales[f"{name}_descale"] = descale
+    check_no_gradient("FP8 attention", **operands, **descales, learnable_sink=problem.sink)
+
+
+def check_lengths(
+    name: str, x: Tensor, offsets: Tensor | None, used: Tensor | None, suffix: str = ""
+) -> tuple[int, Lengths]:
+    """The batch size of x, and where its sequences lie. `suffix` ends the names of the last two."""
     batch = x.shape[0]
     if offsets is None and used is None:
         return batch, _DENSE
     if offsets is not None:
-        offsets = _index_vector(f"cu_seqlens_{side}", offsets, x)
+        offsets = _index_vector(f"cu_seqlens{suffix}", offsets, x, name)
         batch = offsets.shape[0] - 1
         if batch < 0:
-            raise ValueError(f"cu_seqlens_{side} is empty: it needs one entry more than the batch")
+            raise ValueError(f"cu_seqlens{suffix} is empty: it needs one entry more than the batch")
     if used is not None:
-        used = _index_vector(f"seqused_{side}", used, x)
+        used = _index_vector(f"seqused{suffix}", used, x, name)
         if used.shape[0] != batch:
-            raise ValueError(f"seqused_{side} has {used.shape[0]} entries for a batch of {batch}")
+            raise ValueError(f"seqused{suffix} has {used.shape[0]} entries for a batch of {batch}")
     lengths = Lengths(offsets, used)
     if os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1":
-        _check_length_values(side, lengths, batch, rows=x.shape[-3])
+        _check_length_values(name, suffix, lengths, batch, rows=x.shape[-3])
     return batch, lengths
 
 
-def _index_vector(name: str, tensor: Tensor, like: Tensor) -> Tensor:
-    _check_tensor(name, tensor, like)
+def _index_vector(name: str, tensor: Tensor, like: Tensor, like_name: str) -> Tensor:
+    check_tensor(name, tensor, like, like_name)
     if tensor.dtype != torch.int32:
         raise TypeError(f"{name} must be torch.int32, not {tensor.dtype}")
     if tensor.ndim != 1:
@@ -161,25 +220,25 @@ def _index_vector(name: str, tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def _check_length_values(side: str, lengths: Lengths, batch: int, rows: int) -> None:
+def _check_length_values(name: str, suffix: str, lengths: Lengths, batch: int, rows: int) -> None:
     """The opt-in check. It copies the lengths to the host, and so waits for the device."""
     spans = [rows] * batch
     if lengths.offsets is not None:
         offsets = lengths.offsets.tolist()
         for index, offset in enumerate(offsets):
-            entry = f"cu_seqlens_{side}[{index}] is {offset}"
+            entry = f"cu_seqlens{suffix}[{index}] is {offset}"
             if not 0 <= offset <= rows:
-                raise ValueError(f"{entry}, outside the {rows} tokens of {side}")
+                raise ValueError(f"{entry}, outside the {rows} tokens of {name}")
             if index and offset < offsets[index - 1]:
                 raise ValueError(f"{entry}, less than the {offsets[index - 1]} before it")
         spans = list(map(operator.sub, offsets[1:], offsets))
     if lengths.used is not None:
         for index, (used, span) in enumerate(zip(lengths.used.tolist(), spans, strict=True)):
             if not 0 <= used <= span:
-                raise ValueError(f"seqused_{side}[{index}] is {used}, but that sequence has {span} rows")
+                raise ValueError(f"seqused{suffix}[{index}] is {used}, but that sequence has {span} rows")
 
 
-def _finite(name: str, value: Any) -> float:
+def check_finite(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not -math.inf < float(value) < math.inf:
@@ -200,7 +259,7 @@ def _window(window_size: Window) -> tuple[int | None, int | None]:
 
 
 def _check_per_head(name: str, tensor: Tensor, q: Tensor, *shapes: tuple[int, ...]) -> None:
-    _check_tensor(name, tensor, q)
+    check_tensor(name, tensor, q)
     if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
     if tensor.shape not in shapes:

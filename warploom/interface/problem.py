@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Lengths(NamedTuple):
@@ -18,6 +21,14 @@ class Lengths(NamedTuple):
     @property
     def ragged(self) -> bool:
         return self.offsets is not None or self.used is not None
+
+
+class Descales(NamedTuple):
+    """What FP8 values are multiplied by. Each is fp32 (batch, key heads), maybe expanded; None is 1."""
+
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
 
 
 class Problem(NamedTuple):
@@ -39,6 +50,16 @@ class Problem(NamedTuple):
     softcap: float  # 0 is off
     alibi_slopes: Tensor | None  # (batch, heads), maybe expanded
     sink: Tensor | None  # (heads,)
+    descales: Descales = Descales()
+
+    @property
+    def fp8(self) -> bool:
+        """Whether k and v are FP8. Then q has their dtype or 16 bits, and there is no backward."""
+        return self.k.dtype in FP8_DTYPES
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q.dtype in FP8_DTYPES else self.q.dtype
 
     @property
     def ragged(self) -> bool:

@@ -113,6 +113,7 @@ def _plain(problem: Problem) -> bool:
     q, k, v = problem.q, problem.k, problem.v
     return (
         not problem.softcap
+        and not problem.fp8
         and problem.alibi_slopes is None
         and problem.sink is None
         # torch masks before it scales, which gives NaN if the scale is negative or rounds to 0.

@@ -32,6 +32,8 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
     `out` and `lse` may be merged over more keys than the problem holds. Then dk and dv are those of its
     keys, and dq is their share.
     """
+    if problem.fp8:
+        raise TypeError(f"k is {problem.k.dtype}, but FP8 attention has no backward")
     upstream = Upstream(out, lse, d_out, d_lse)
     with torch.no_grad(), _without_autocast(problem.q):
         if d_lse is not None:  # torch's kernel has no such input

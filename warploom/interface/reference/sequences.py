@@ -23,8 +23,8 @@ class Sequences(NamedTuple):
 
 def locate(problem: Problem) -> Sequences:
     return Sequences(
-        _spans(problem.q, problem.q_lengths, problem.batch),
-        _spans(problem.k, problem.k_lengths, problem.batch),
+        spans_of(problem.q, problem.q_lengths, problem.batch),
+        spans_of(problem.k, problem.k_lengths, problem.batch),
     )
 
 
@@ -38,7 +38,7 @@ def on_host(x: Tensor) -> bool:
     return x.device.type == "cpu"
 
 
-def _spans(x: Tensor, lengths: Lengths, batch: int) -> Spans:
+def spans_of(x: Tensor, lengths: Lengths, batch: int) -> Spans:
     rows = x.shape[-3]
     zeros = torch.zeros(batch, dtype=torch.int64, device=x.device)
     if lengths.offsets is None:

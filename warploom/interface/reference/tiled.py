@@ -26,7 +26,7 @@ class Upstream(NamedTuple):
 def forward(problem: Problem, sequences: Sequences) -> tuple[Tensor, Tensor]:
     """Return out, and the LSE in the working dtype."""
     device = problem.q.device
-    out = Buffer(problem.out_shape, 0, problem.q.dtype, device)
+    out = Buffer(problem.out_shape, 0, problem.out_dtype, device)
     lse = Buffer((*problem.out_shape[:-1], 1), -math.inf, working_dtype(problem), device)
     for group in groups(problem, sequences):
         blocks = QueryBlocks(problem, sequences, group)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.interface.problem import Problem
+from warploom.interface.problem import Descales, Problem
 from warploom.interface.reference.schedule import TILE_KEYS, Group, reach
 from warploom.interface.reference.sequences import Sequences, batched
 
@@ -41,8 +41,11 @@ class Rows(NamedTuple):
     key_heads: int
     dtype: torch.dtype
 
-    def read(self, x: Tensor) -> Tensor:
+    def read(self, x: Tensor, descale: Tensor | None = None) -> Tensor:
+        """`descale` is (blocks, key heads). It comes before the padding, which stays 0 whatever it holds."""
         rows = batched(x)[self.entry, self.row].to(self.dtype)
+        if descale is not None:
+            torch.unflatten(rows, 2, (self.key_heads, -1)).mul_(descale[:, None, :, None, None])
         tile = rows.transpose(1, 2).masked_fill(self.padding[:, None, :, None], 0)
         tile = tile.reshape(len(tile), self.key_heads, -1, tile.shape[-1])
         return tile
@@ -76,7 +79,8 @@ class QueryBlocks:
 
         position = group.first_row[:, None] + torch.arange(group.height, device=len_q.device)
         self.rows = self._rows(q_entry, q_start + position, padding=position >= len_q)
-        self.q = self.rows.read(problem.q)
+        self._descales = Descales(*(x if x is None else x[group.sequence] for x in problem.descales))
+        self.q = self.rows.read(problem.q, self._descales.q)
 
         left, right = reach(problem)
         self._diagonal = position + (len_k - len_q) if problem.bottom_right else position
@@ -90,7 +94,7 @@ class QueryBlocks:
                 start, min(start + TILE_KEYS, self.group.width), device=end.device
             )
             rows = self._rows(self._k_entry, self._k_start + position, padding=position >= end)
-            k, v = rows.read(self.problem.k), rows.read(self.problem.v)
+            k, v = rows.read(self.problem.k, self._descales.k), rows.read(self.problem.v, self._descales.v)
             yield KeyTile(rows, position[:, None], k, v)
 
     def scores(self, keys: KeyTile) -> Tensor:
