@@ -1,0 +1,158 @@
+"""An int8 linear layer, for the projections around attention."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from warploom.interface.checks import (
+    check_buffer,
+    check_dtype,
+    check_finite,
+    check_like,
+    check_no_gradient,
+    check_tensor,
+)
+from warploom.interface.conditions import known, require
+from warploom.interface.quantization import UNQUANTIZED_DTYPES, row_maxima, scale_for
+
+_TOP_CODE = 127
+# One more product of -128 and -128 would overflow int32.
+_MAX_FEATURES = (2**31 - 1) // 128**2
+# On CUDA, torch._int_mm takes more than 16 rows, and other sizes that are positive multiples of 8.
+_CUDA_MIN_ROWS, _CUDA_MULTIPLE = 17, 8
+
+
+def quantized_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    input_scale: float | Tensor | None = None,
+    accumulator: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """x @ (weight * weight_scale[:, None]).T + bias, with x rounded to int8 and the sums exact.
+
+    x is (..., K), `weight` int8 (N, K) and `weight_scale` fp32 (N,). Without `input_scale`, each row of x
+    gets a scale from its largest entry. An int8 x is taken as it is, and needs `input_scale`.
+
+    `accumulator`, contiguous int32 (..., N), receives the integer sums, and `out` the result. Neither is
+    read or cleared first. Without `out`, the result has x's dtype, or fp32 if that is int8.
+    """
+    _check_operands(x, weight, weight_scale, bias)
+    shape = (*x.shape[:-1], weight.shape[0])
+    _check_buffers(x, shape, accumulator, out)
+    static = None if input_scale is None else _static_scale(input_scale, x)
+    check_no_gradient(
+        "quantized_linear", x=x, weight_scale=weight_scale, bias=bias, input_scale=static, out=out
+    )
+
+    codes, scale = _quantize_rows(x, static)
+    if accumulator is None:
+        accumulator = x.new_empty(shape, dtype=torch.int32)
+    rows = math.prod(shape[:-1])
+    _multiply(codes.reshape(rows, x.shape[-1]), weight, accumulator.view(rows, shape[-1]))
+
+    result = out.copy_(accumulator) if out is not None and out.dtype == torch.float32 else accumulator.float()
+    result.mul_(weight_scale).mul_(scale)
+    if bias is not None:
+        result.add_(bias)
+    if out is None:
+        return result if x.dtype == torch.int8 else result.to(x.dtype)
+    return out if out.dtype == torch.float32 else out.copy_(result)
+
+
+def _check_operands(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> None:
+    check_tensor("x", x)
+    check_dtype("x", x.dtype, (*UNQUANTIZED_DTYPES, torch.int8))
+    check_tensor("weight", weight, x, "x")
+    check_dtype("weight", weight.dtype, (torch.int8,))
+    if x.ndim == 0 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"x must be (..., K) and weight (N, K), not {tuple(x.shape)} and {tuple(weight.shape)}"
+        )
+    if x.shape[-1] > _MAX_FEATURES:
+        raise ValueError(f"x has {x.shape[-1]} features, but int32 sums are exact only up to {_MAX_FEATURES}")
+    check_like("weight_scale", weight_scale, weight.shape[:1], torch.float32, x, "x")
+    if bias is not None:
+        _check_floats("bias", bias, x)
+        check_like("bias", bias, weight.shape[:1], bias.dtype, x, "x")
+
+
+def _check_buffers(x: Tensor, shape: tuple[int, ...], accumulator: Tensor | None, out: Tensor | None) -> None:
+    if accumulator is not None:
+        check_like("accumulator", accumulator, shape, torch.int32, x, "x")
+        if not accumulator.is_contiguous():
+            raise ValueError(f"accumulator must be contiguous; it has strides {accumulator.stride()}")
+    if out is not None:
+        _check_floats("out", out, x)
+        check_buffer("out", out, shape, out.dtype, x, "x")
+
+
+def _check_floats(name: str, tensor: Tensor, x: Tensor) -> None:
+    check_tensor(name, tensor, x, "x")
+    check_dtype(name, tensor.dtype, UNQUANTIZED_DTYPES)
+
+
+def _static_scale(scale: float | Tensor, x: Tensor) -> Tensor:
+    if not isinstance(scale, Tensor):
+        number, limits = check_finite("input_scale", scale), torch.finfo(torch.float32)
+        if not limits.smallest_normal <= number <= limits.max:
+            raise ValueError(f"input_scale must be positive and in float32's range, not {scale}")
+        return x.new_full((), number, dtype=torch.float32)
+    check_like("input_scale", scale, (*x.shape[:-1], 1) if scale.ndim else (), torch.float32, x, "x")
+    require((scale > 0) & (scale < math.inf), "input_scale must be positive and finite")
+    return scale
+
+
+def _quantize_rows(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
+    """int8 codes, and a scale that broadcasts to them."""
+    if x.dtype == torch.int8:
+        if static is None:
+            raise ValueError("x is int8, so input_scale must be given")
+        return x, static
+    values = x.float()
+    largest = row_maxima(values.abs())
+    scale = scale_for(largest, _TOP_CODE) if static is None else static
+    # int8 has no code for inf or NaN, so the row's scale carries them to the result.
+    scale = torch.where(largest < math.inf, scale, math.nan)
+    codes = (values / scale).nan_to_num_(0.0).clamp_(-_TOP_CODE, _TOP_CODE).round_()
+    return codes.to(torch.int8), scale
+
+
+def _multiply(codes: Tensor, weight: Tensor, sums: Tensor) -> None:
+    """Overwrite `sums` with codes @ weight.T."""
+    (rows, features), channels = codes.shape, weight.shape[0]
+    more_rows, more_features, more_channels = _padding(rows, features, channels, codes.device)
+    left = _row_major(codes, more_rows, more_features)
+    right = _row_major(weight, more_channels, more_features).T
+    if known(more_rows + more_channels == 0):
+        torch._int_mm(left, right, out=sums)
+    else:
+        sums.copy_(torch._int_mm(left, right)[:rows, :channels])
+
+
+def _padding(rows: int, features: int, channels: int, device: torch.device) -> tuple[int, int, int]:
+    """How much each size must grow for torch._int_mm to take it and get it right."""
+    if device.type == "cuda":
+        more_features, more_channels = (
+            -n % _CUDA_MULTIPLE if n else _CUDA_MULTIPLE for n in (features, channels)
+        )
+        more_rows = torch.sym_max(_CUDA_MIN_ROWS - rows, 0)  # type: ignore[no-untyped-call]
+        return more_rows, more_features, more_channels
+    # With one feature, weight.T is a single row with strides (1, 1), which oneDNN misreads.
+    return 0, int(features == 1), 0
+
+
+def _row_major(matrix: Tensor, more_rows: int, more_columns: int) -> Tensor:
+    """The matrix, padded with zeros, with strides of exactly (columns, 1).
+
+    torch._int_mm is silently wrong for an expanded operand, and for a single row with strides (1, 1).
+    That row counts as contiguous, but a view through one dimension resets its strides.
+    """
+    if not known(more_rows + more_columns == 0):
+        matrix = pad(matrix, (0, more_columns, 0, more_rows))
+    return matrix.contiguous().view(-1).view(matrix.shape)
