@@ -1,0 +1,33 @@
+"""One module for each family of PTX instructions. Importing them registers their decoders."""
+
+from warploom.emulator.instructions import (
+    barrier,
+    bulk,
+    collective,
+    control,
+    convert,
+    floating,
+    integer,
+    launch_control,
+    load_store,
+    mbarrier,
+    tcgen05,
+    tcgen05_mma,
+    wgmma,
+)
+
+__all__ = [
+    "barrier",
+    "bulk",
+    "collective",
+    "control",
+    "convert",
+    "floating",
+    "integer",
+    "launch_control",
+    "load_store",
+    "mbarrier",
+    "tcgen05",
+    "tcgen05_mma",
+    "wgmma",
+]

@@ -1,0 +1,255 @@
+"""Ordinary accesses: loads, stores, atomics, matrix loads and stores, and cp.async."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from warploom.emulator.decode import Instruction, aligned, decodes
+from warploom.emulator.errors import Unsupported
+from warploom.emulator.instructions.addressing import SHARED_SPACES, Pointer
+from warploom.emulator.memory import CHUNK, Allocation, Block
+from warploom.emulator.order import FORMAL, Access, join
+from warploom.emulator.ptx import Symbol
+from warploom.emulator.values import BITS, F32, INTEGERS, TYPES, U8, U16, U32, UNSIGNED, WARP_SIZE, Array
+from warploom.emulator.warp import YIELD, Operation, Signal, Warp
+
+_SCOPES = ("cta", "cluster", "gpu", "sys")
+_CACHE_HINTS = ("nc", "ca", "cg", "cs", "wb", "L1::no_allocate", "L1::evict_last", "L2::128B", "L2::256B")
+_ATOMICS: dict[str, Callable[[Array, Array], Array]] = {
+    "add": np.add, "min": np.minimum, "max": np.maximum, "and": np.bitwise_and, "or": np.bitwise_or,
+    "exch": lambda _, new: new,
+}  # fmt: skip
+
+
+class _Transfer:
+    """The parts that ld and st share: a space, an ordering, and registers of one type."""
+
+    def __init__(self, instruction: Instruction, registers_at: int) -> None:
+        space = instruction.take("global", "param", *SHARED_SPACES)
+        self.ordering = instruction.take("relaxed", "volatile", "acquire", "release")
+        instruction.take("weak")
+        instruction.take(*_SCOPES)
+        while instruction.take(*_CACHE_HINTS):
+            pass
+        instruction.take("v2", "v4")
+        self.dtype = instruction.choose(TYPES)
+        self.pointer = Pointer(instruction, 1 - registers_at, space)
+        items = instruction.items(registers_at)
+        self.register_type = UNSIGNED[instruction.bits(items[0], 8 * self.dtype.itemsize)]
+        self.slots = instruction.slots(registers_at, self.dtype)
+        self.size = self.dtype.itemsize * len(items)
+        self.narrow = self.register_type.itemsize != self.dtype.itemsize
+        if self.size > CHUNK:
+            raise Unsupported("accesses wider than 16 bytes are not modelled")
+
+    def table(self, block: Block) -> Array:
+        return block.data.view(self.dtype).reshape(-1, len(self.slots))
+
+
+def _count(warp: Warp, block: Block, size: int, write: bool) -> None:
+    if isinstance(block, Allocation):
+        if write:
+            warp.grid.launch.global_bytes_written += size
+        else:
+            warp.grid.launch.global_bytes_read += size
+
+
+def _acquire(warp: Warp, block: Block, addresses: Array, acquires: bool) -> None:
+    for address in set(addresses.tolist()) & block.signals.keys():
+        if acquires:
+            warp.order.acquire(block.signals[address], warp.alone)
+        else:
+            warp.order.acquire_relaxed(block.signals[address])
+
+
+def _release(warp: Warp, block: Block, addresses: Array, releases: bool) -> None:
+    clock = warp.order.release(warp.alone) if releases else warp.order.release_relaxed(warp.alone)
+    for address in set(addresses.tolist()):
+        if address in block.signals:
+            join(block.signals[address], clock)
+        else:
+            block.signals[address] = clock.copy()
+
+
+@decodes("ld")
+def load(instruction: Instruction) -> Operation:
+    transfer = _Transfer(instruction, registers_at=0)
+    address = instruction.address(1)
+
+    def deliver(warp: Warp, values: Array) -> None:
+        columns = values.T.astype(transfer.register_type) if transfer.narrow else values.T
+        for slot, column in zip(transfer.slots, columns, strict=True):
+            warp.write_active(slot, column)
+
+    if transfer.pointer.space == "param" and isinstance(address.base, Symbol):
+        start = instruction.program.kernel.parameters[address.base.name].offset + address.offset
+
+        def load_parameter(warp: Warp) -> None:
+            values = warp.grid.parameters[start : start + transfer.size].view(transfer.dtype)
+            deliver(warp, values[None].repeat(len(warp.lanes), axis=0))
+
+        return load_parameter
+
+    def run(warp: Warp) -> Signal:
+        block, addresses = transfer.pointer.resolve(warp)
+        rows, table = block.rows(addresses, transfer.size), transfer.table(block)
+        if transfer.ordering:
+            _acquire(warp, block, addresses, transfer.ordering == "acquire")
+        block.note(rows, transfer.size, warp.access(atomic=bool(transfer.ordering)), write=False)
+        _count(warp, block, transfer.size * len(rows), write=False)
+        deliver(warp, table[rows])
+        if not transfer.ordering:
+            return None
+        seen = table[rows].tobytes()
+        subject = f"a change of the value {table[rows][0, 0]} at {block.space} address {int(addresses[0]):#x}"
+        return warp.poll_failed(subject, (subject, seen), lambda: table[rows].tobytes() != seen)
+
+    return run
+
+
+@decodes("st")
+def store(instruction: Instruction) -> Operation:
+    transfer = _Transfer(instruction, registers_at=1)
+    source_type = transfer.register_type if transfer.narrow else transfer.dtype
+
+    def run(warp: Warp) -> Signal:
+        block, addresses = transfer.pointer.resolve(warp)
+        rows = block.rows(addresses, transfer.size)
+        table, access = transfer.table(block), warp.access(atomic=bool(transfer.ordering))
+        values = np.array([warp.active(slot, source_type) for slot in transfer.slots], transfer.dtype).T
+        if isinstance(block, Allocation):
+            access = access._replace(unchanged=(table[rows] == values).all(axis=1))
+        block.note(rows, transfer.size, access, write=True)
+        _count(warp, block, transfer.size * len(rows), write=True)
+        table[rows] = values
+        if not transfer.ordering:
+            return None
+        _release(warp, block, addresses, transfer.ordering == "release")
+        return YIELD
+
+    return run
+
+
+@decodes("atom", "red")
+def atomic(instruction: Instruction) -> Operation:
+    space = instruction.take("global", *SHARED_SPACES)
+    ordering = instruction.take("relaxed", "acquire", "release", "acq_rel")
+    instruction.take(*_SCOPES)
+    instruction.take("v2", "v4")
+    combine, dtype = instruction.choose(_ATOMICS), instruction.choose({**BITS, **INTEGERS, "f32": F32})
+    returns = instruction.opcode == "atom"
+    targets = instruction.slots(0, dtype) if returns else []
+    pointer, sources = Pointer(instruction, int(returns), space), instruction.slots(1 + returns, dtype)
+    size = dtype.itemsize * len(sources)
+
+    def run(warp: Warp) -> Signal:
+        block, addresses = pointer.resolve(warp)
+        rows, table = block.rows(addresses, size), block.data.view(dtype).reshape(-1, len(sources))
+        if returns:
+            _acquire(warp, block, addresses, ordering in ("acquire", "acq_rel"))
+        unordered = block.note(rows, size, warp.access(atomic=True), write=True)
+        _count(warp, block, size * len(rows), write=True)
+        if dtype is F32:
+            warp.grid.launch.unordered_reductions += unordered
+        operands = np.array([warp.active(slot, dtype) for slot in sources]).T
+        old = np.empty_like(operands)
+        for lane, row in enumerate(rows.tolist()):
+            old[lane] = table[row]
+            table[row] = combine(old[lane], operands[lane])
+        for slot, column in zip(targets, old.T, strict=False):
+            warp.write_active(slot, column)
+        if dtype is not F32:
+            _release(warp, block, addresses, ordering in ("release", "acq_rel"))
+        return YIELD
+
+    return run
+
+
+@decodes("ldmatrix", "stmatrix")
+def move_matrices(instruction: Instruction) -> Operation:
+    stores = instruction.opcode == "stmatrix"
+    instruction.need("m8n8")
+    instruction.need("b16")
+    count, transposed = instruction.choose({"x1": 1, "x2": 2, "x4": 4}), instruction.take("trans")
+    pointer = Pointer(instruction, int(not stores), instruction.take("shared", "shared::cta"))
+    slots = instruction.slots(int(stores), U32)
+
+    def orient(matrices: Array) -> Array:
+        matrices = matrices.view(U16).reshape(count, 8, 8)
+        return np.ascontiguousarray(matrices.swapaxes(1, 2)) if transposed else matrices
+
+    def run(warp: Warp) -> None:
+        block, addresses = pointer.resolve(warp)
+        rows, table = block.rows(addresses[: 8 * count], CHUNK), block.data.reshape(-1, CHUNK)
+        # A row is spread over lanes, so no lane owns it.
+        block.note(rows, CHUNK, warp.access()._replace(lanes=np.full(len(rows), WARP_SIZE + stores)), stores)
+        if stores:
+            table[rows] = (
+                orient(np.array([warp.read(slot, U32) for slot in slots])).view(U8).reshape(-1, CHUNK)
+            )
+        else:
+            for slot, value in zip(slots, orient(table[rows]).view(U32).reshape(count, -1), strict=True):
+                warp.registers[slot] = value
+
+    return aligned(instruction, run)
+
+
+@decodes("cp.async.cg", "cp.async.ca")
+def copy_async(instruction: Instruction) -> Operation:
+    target = Pointer(instruction, 0, instruction.need("shared", "shared::cta"))
+    source = Pointer(instruction, 1, instruction.need("global"))
+    instruction.take(*_CACHE_HINTS)
+    size = instruction.constant(2)
+    if instruction.bits(instruction.operands[-1], 32) != 32:
+        raise Unsupported("cp.async with an ignore-src predicate is not modelled")
+    wanted = instruction.slot(len(instruction.operands) - 1, U32)
+
+    def run(warp: Warp) -> None:
+        shared, addresses = target.resolve(warp)
+        rows, sizes = shared.rows(addresses, size), warp.active(wanted, U32)
+        data = np.zeros((len(rows), size), U8)
+        if (reading := sizes > 0).any():
+            starts = source.addresses(warp)[reading]
+            tensor = warp.grid.memory.find(int(starts[0]))
+            source_rows = tensor.rows(starts, size)
+            tensor.note(source_rows, size, warp.order.access(warp.site, warp.lanes[reading]), write=False)
+            data[reading] = tensor.data.reshape(-1, size)[source_rows] * (
+                np.arange(size) < sizes[reading, None]
+            )
+            _count(warp, tensor, int(sizes.sum()), write=False)
+        queue = warp.queue("cp.async", "cp.async")
+        access = Access(queue.agent, queue.agent.tick(warp.site), warp.order.release(warp.alone))
+        shared.note(rows, size, access, write=True)
+        queue.push(lambda: shared.data.reshape(-1, size).__setitem__(rows, data), warp.site)
+
+    return run
+
+
+@decodes("cp.async.commit_group")
+def commit_copies(_: Instruction) -> Operation:
+    return lambda warp: warp.queue("cp.async", "cp.async").commit()
+
+
+@decodes("cp.async.wait_group", "cp.async.wait_all")
+def wait_for_copies(instruction: Instruction) -> Operation:
+    groups = instruction.constant(0) if instruction.operands else None
+
+    def run(warp: Warp) -> None:
+        queue = warp.queue("cp.async", "cp.async")
+        time = queue.agent.time if groups is None else queue.time_before_newest(groups)
+        queue.finish_until(time)
+        warp.order.observe(queue.agent, time, warp.alone, rows=FORMAL + 1)  # these writes are generic
+
+    return run
+
+
+@decodes("prefetch")
+def prefetch(instruction: Instruction) -> Operation:
+    instruction.need("tensormap")
+    pointer = Pointer(instruction, 0, instruction.take("param"))
+
+    def run(warp: Warp) -> None:
+        block, addresses = pointer.resolve(warp)
+        block.rows(addresses, CHUNK)
+
+    return run

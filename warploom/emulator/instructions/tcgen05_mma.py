@@ -1,0 +1,218 @@
+"""Blackwell's MMA, for one CTA or a pair, and the commit that reports its completion."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from warploom.emulator import matrix
+from warploom.emulator.cta import Cta
+from warploom.emulator.decode import Instruction, decodes
+from warploom.emulator.errors import Hazard, IllegalInstruction, Unsupported
+from warploom.emulator.instructions.addressing import Pointer
+from warploom.emulator.instructions.tcgen05 import TensorPointer, cta_group, tensor_access
+from warploom.emulator.memory import OFFSET_MASK, RANK_SHIFT
+from warploom.emulator.order import CAUSAL, FORMAL, SHARED_PROXY, TENSOR, Access, join
+from warploom.emulator.ptx import Address, Vector
+from warploom.emulator.queues import Queue
+from warploom.emulator.tmem import ROWS
+from warploom.emulator.values import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    PRED,
+    U16,
+    U32,
+    U64,
+    UNSIGNED,
+    Array,
+    DType,
+    value_table,
+)
+from warploom.emulator.warp import YIELD, Operation, Signal, Warp
+
+_KINDS = {"kind::f16": (F16, BF16), "kind::f8f6f4": (E4M3, E5M2)}
+_MODELLED_BITS = 3 << 4 | 1 << 7 | 1 << 10 | 15 << 13 | 63 << 17 | 31 << 24
+_A_COLUMNS = matrix.K_BYTES // 4
+_EVERY_ROW = slice(0, ROWS)
+
+
+class _Shape(NamedTuple):
+    """An instruction descriptor. M and N are those of the whole pair."""
+
+    m: int
+    n: int
+    a_type: DType
+    b_type: DType
+    a_mn_major: bool
+    b_mn_major: bool
+    sign: int
+
+
+@cache
+def _shape(descriptor: int, types: tuple[DType, ...], group: int) -> _Shape:
+    if descriptor & ~_MODELLED_BITS or descriptor >> 4 & 3 != 1:
+        raise Unsupported(
+            f"the instruction descriptor {descriptor:#010x} asks for a form that is not modelled"
+        )
+    m, n = (descriptor >> 24 & 31) << 4, (descriptor >> 17 & 63) << 3
+    if m not in (64 * group, 128 * group) or not 0 < n <= 256 or n % (16 if m > 64 else 8):
+        raise IllegalInstruction(f"tcgen05.mma has no shape {m} x {n} for cta_group::{group}")
+    a_type, b_type, negate_a, negate_b, a_major, b_major = (
+        descriptor >> bit & 1 for bit in (7, 10, 13, 14, 15, 16)
+    )
+    return _Shape(
+        m, n, types[a_type], types[b_type], bool(a_major), bool(b_major), (-1) ** (negate_a + negate_b)
+    )
+
+
+class _Placement(NamedTuple):
+    """Where one CTA's rows of D lie in tensor memory."""
+
+    rows: slice | Array
+    folded: bool  # 64 rows on 128 lanes, each with half of the columns
+
+    def spread(self, d: Array) -> Array:
+        return np.concatenate(np.hsplit(d, 2)) if self.folded else d
+
+
+def _placement(shape: _Shape, group: int, lane: int) -> _Placement:
+    if (shape.m, group) == (64, 1) and lane in (0, 16):
+        row = np.arange(64)
+        return _Placement(32 * (row // 16) + row % 16 + lane, folded=False)
+    if lane:
+        raise IllegalInstruction(f"an MMA's operand cannot start at lane {lane} of tensor memory")
+    return _Placement(_EVERY_ROW, folded=(shape.m, group) == (128, 2))
+
+
+class _OpenAccumulators(dict[tuple[int, int, int], int]):
+    """(first column, columns, M) of the accumulators that a warp's MMAs wrote, and the last such MMA."""
+
+
+def _queue(warp: Warp) -> Queue:
+    return warp.queue("tcgen05.mma", "the tcgen05.mma")
+
+
+def _check_chain(warp: Warp, queue: Queue, key: tuple[int, int, int]) -> None:
+    """Two MMAs are ordered on an accumulator only if its address and shape are the same."""
+    accumulators = warp.units.setdefault(_OpenAccumulators, _OpenAccumulators())
+    finished = warp.order.clock(alone=True)[FORMAL, queue.agent.index]
+    for other, time in accumulators.items():
+        if other != key and time > finished and other[0] < key[0] + key[1] and key[0] < other[0] + other[1]:
+            message = f"this MMA overlaps the accumulator of {queue.agent.describe(time)}, of another shape"
+            warp.grid.report(Hazard("unpublished", message, warning=True))
+    accumulators[key] = queue.agent.time
+
+
+class _Mma:
+    def __init__(self, instruction: Instruction) -> None:
+        self.group, self.types = cta_group(instruction), instruction.choose(_KINDS)
+        instruction.take("collector::a::discard")
+        self.d = TensorPointer(instruction, 0)
+        in_tensor_memory = isinstance(instruction.operands[1], Address)
+        self.a = TensorPointer(instruction, 1) if in_tensor_memory else instruction.slot(1, U64)
+        self.b, self.descriptor = instruction.slot(2, U64), instruction.slot(3, U32)
+        masked = isinstance(instruction.operands[4], Vector)
+        self.disabled_lanes = instruction.slots(4, U32) if masked else []
+        self.keeps = instruction.slot(4 + masked, PRED)
+        if len(instruction.operands) > 5 + masked:
+            raise Unsupported("scale-input-d is not modelled")
+
+    def __call__(self, warp: Warp) -> None:
+        for _ in warp.lanes:  # it acts once for each thread
+            self._issue(warp)
+
+    def _issue(self, warp: Warp) -> None:
+        if any(warp.uniform(slot, U32) for slot in self.disabled_lanes):
+            raise Unsupported("disable-output-lane is not modelled")
+        shape = _shape(warp.uniform(self.descriptor, U32), self.types, self.group)
+        first = warp.cta.rank // self.group * self.group
+        ctas = [warp.cta.cluster.member(first + n).resident() for n in range(self.group)]
+        queue, keeps = _queue(warp), warp.uniform(self.keeps, PRED)
+        time, clock = queue.agent.tick(warp.site), warp.order.clock(warp.alone)
+        shared_read = Access(queue.agent, time, clock, clock[SHARED_PROXY])
+
+        b = matrix.layout(
+            warp.uniform(self.b, U64), shape.n // self.group, shape.b_type, shape.b_mn_major, True
+        )
+        lane, column = self.d.read(warp)
+        placement = _placement(shape, self.group, lane)
+        columns = shape.n // 2 if placement.folded else shape.n
+        _check_chain(warp, queue, (column, columns, shape.m + lane))
+        parts = []
+        for cta in ctas:
+            b.note_read(cta.shared, shared_read)
+            cta.async_users[queue.agent] = time, False
+            read_a = self._a_reader(warp, cta, shape, shared_read)
+            cells = cta.tensor_memory.cells(placement.rows, column, columns)
+            cta.tensor_memory.shadow.write(cells, tensor_access(warp, queue, time, (queue,)))
+            parts.append((read_a, cells, cta.tensor_memory.data.view(F32)))
+        warp.grid.launch.mma_flops += 2 * shape.m * shape.n * matrix.K_BYTES // shape.a_type.itemsize
+
+        def finish() -> None:
+            b_values = shape.sign * np.concatenate([b.values(cta.shared) for cta in ctas]).T
+            for read_a, cells, data in parts:
+                product = placement.spread(read_a() @ b_values)
+                cells.fill(data, product + cells.of(data) if keeps else product)
+
+        queue.push(finish, warp.site)
+
+    def _a_reader(self, warp: Warp, cta: Cta, shape: _Shape, shared_read: Access) -> Callable[[], Array]:
+        rows = shape.m // self.group
+        if not isinstance(self.a, TensorPointer):
+            a = matrix.layout(warp.uniform(self.a, U64), rows, shape.a_type, shape.a_mn_major, True)
+            a.note_read(cta.shared, shared_read)
+            return lambda: a.values(cta.shared)
+        if shape.a_mn_major:
+            raise IllegalInstruction("A in tensor memory must be K-major")
+        lane, column = self.a.read(warp)
+        placement, memory, queue = _placement(shape, self.group, lane), cta.tensor_memory, _queue(warp)
+        if placement.folded:
+            raise Unsupported("A in tensor memory is not modelled for a pair with M = 128")
+        cells = memory.cells(placement.rows, column, _A_COLUMNS)
+        access = tensor_access(warp, queue, shared_read.time, ())
+        access.clock[CAUSAL, queue.agent.index] = access.time  # in order in practice, but by no rule
+        memory.shadow.read(cells, access)
+        codes = UNSIGNED[8 * shape.a_type.itemsize]
+        return lambda: value_table(shape.a_type).take(cells.of(memory.data).copy().view(codes))
+
+
+@decodes("tcgen05.mma")
+def multiply(instruction: Instruction) -> Operation:
+    return _Mma(instruction)
+
+
+@decodes("tcgen05.commit")
+def commit(instruction: Instruction) -> Operation:
+    cta_group(instruction)
+    instruction.need("mbarrier::arrive::one")
+    instruction.need("b64")
+    pointer = Pointer(instruction, 0, instruction.need("shared::cluster"))
+    multicast = instruction.slot(1, U16) if instruction.take("multicast::cluster") else None
+
+    def signal(warp: Warp, cta: Cta, offset: int) -> None:
+        queue, barrier = _queue(warp), cta.resident().mbarrier(offset)
+        clock = warp.order.release(alone=True)
+        barrier.check_use(clock, from_afar=True)
+        join(clock[TENSOR], clock[FORMAL])  # a commit includes the fence::before_thread_sync
+        clock[:, queue.agent.index] = queue.agent.time
+
+        def arrive() -> None:
+            if not cta.warps:
+                warp.grid.report(Hazard("early-exit", f"a commit arrives after {cta.name} has exited", True))
+            barrier.arrive(1, clock)
+
+        queue.push(arrive, warp.site)
+
+    def run(warp: Warp) -> Signal:
+        for lane in warp.lanes.tolist():
+            address = pointer.of_lane(warp, lane)
+            mask = 1 << (address >> RANK_SHIFT) if multicast is None else int(warp.read(multicast, U16)[lane])
+            for cta in warp.cta.cluster.members(mask):
+                signal(warp, cta, address & OFFSET_MASK)
+        return YIELD
+
+    return run

@@ -1,0 +1,128 @@
+"""Shadow memory: who last wrote and read each cell, checked against each new access."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warploom.emulator.errors import Hazard
+from warploom.emulator.order import CAUSAL, FORMAL, Access, Agent, Agents
+from warploom.emulator.values import Array
+
+SHARED_MEMORY, GLOBAL_MEMORY, TENSOR_MEMORY = "shared memory", "global memory", "tensor memory"
+
+_AGENT_BITS = 16
+_AGENT_MASK = (1 << _AGENT_BITS) - 1
+_ATOMIC = 255  # in place of a lane
+
+
+class Cells(NamedTuple):
+    """The cells `array.reshape(-1, width)[index]`."""
+
+    width: int
+    index: Any
+
+    def of(self, array: Array) -> Array:
+        cells: Array = array.reshape(-1, self.width)[self.index]
+        return cells
+
+    def fill(self, array: Array, value: Any) -> None:
+        array.reshape(-1, self.width)[self.index] = value
+
+
+class Shadow:
+    """Keeps the last write of each cell and, if `track_reads`, each agent's last read of it."""
+
+    def __init__(
+        self,
+        space: str,
+        size: int,
+        agents: Agents,
+        report: Callable[[Hazard], None],
+        track_reads: bool = True,
+    ) -> None:
+        self._space, self._size, self._agents, self._report = space, size, agents, report
+        self._track_reads = track_reads
+        self._writes = np.zeros(size, np.int64)  # time, then agent
+        self._writer_lanes = np.zeros(size, np.uint8)
+        self._reads: dict[Agent, Array] = {}
+
+    def note(self, cells: Cells, access: Access, write: bool) -> bool:
+        if write:
+            return self.write(cells, access)
+        self.read(cells, access)
+        return False
+
+    def read(self, cells: Cells, access: Access) -> None:
+        self._check_writes(cells, access, "read")
+        if self._track_reads:
+            if access.agent not in self._reads:
+                self._reads[access.agent] = np.zeros(self._size, np.int32)
+            cells.fill(self._reads[access.agent], access.time)
+
+    def write(self, cells: Cells, access: Access) -> bool:
+        """True if this is an atomic that is not ordered after another. That is no race."""
+        unordered = self._check_writes(cells, access, "write")
+        self._check_reads(cells, access)
+        self.stamp(cells, access.agent, access.time)
+        if access.atomic:
+            cells.fill(self._writer_lanes, _ATOMIC)
+        else:
+            cells.fill(self._writer_lanes, 0 if access.lanes is None else access.lanes[:, None])
+        return unordered
+
+    def stamp(self, cells: Cells, agent: Agent, time: int) -> None:
+        cells.fill(self._writes, time << _AGENT_BITS | agent.index)
+
+    def _check_writes(self, cells: Cells, access: Access, verb: str) -> bool:
+        stamps = cells.of(self._writes)
+        known, fenced = access.clock[FORMAL], access.fenced
+        newest = int(stamps.max())
+        if newest == stamps.min():
+            writer, time = newest & _AGENT_MASK, newest >> _AGENT_BITS
+            if time <= known[writer] and (fenced is None or time <= fenced[writer]):
+                return False
+        writers, times = stamps & _AGENT_MASK, stamps >> _AGENT_BITS
+        late = times > (known if fenced is None else np.minimum(known, fenced))[writers]
+        if not late.any():
+            return False
+        writer_lanes = cells.of(self._writer_lanes)
+        if access.lanes is not None:
+            own = (writers == access.own[0]) | (writers == access.own[1])
+            late &= ~(own & (writer_lanes == access.lanes[:, None]))
+        commuting = late & (writer_lanes == _ATOMIC) & access.atomic
+        late &= ~commuting
+        if access.unchanged is not None and (late & access.unchanged[:, None]).any():
+            message = f"this write of {self._space} races with another, which stored the same value"
+            self._report(Hazard("race", message, warning=True))
+            late &= ~access.unchanged[:, None]
+        for stamp in np.unique(stamps[late]).tolist():
+            self._conflict(
+                access, verb, self._agents.by_index[stamp & _AGENT_MASK], stamp >> _AGENT_BITS, "write"
+            )
+        return bool(commuting.any())
+
+    def _check_reads(self, cells: Cells, access: Access) -> None:
+        known = access.clock[FORMAL]
+        if self._space == TENSOR_MEMORY and access.fenced is not None:
+            known = np.minimum(known, access.fenced)
+        for reader, times in self._reads.items():
+            if reader.time > known[reader.index] and reader.index not in access.own:
+                time = int(cells.of(times).max())
+                if time > known[reader.index]:
+                    self._conflict(access, "write", reader, time, "read")
+
+    def _conflict(self, access: Access, verb: str, other: Agent, time: int, other_verb: str) -> None:
+        this, that = f"this {verb} of {self._space}", f"the {other_verb} by {other.describe(time)}"
+        if other is self._agents.live_barrier:
+            hazard = Hazard("mbarrier", f"{this} touches a live mbarrier, made by {other.describe(time)}")
+        elif time > access.clock[CAUSAL, other.index]:
+            hazard = Hazard("race", f"{this} is not ordered after {that}")
+        elif time > access.clock[FORMAL, other.index]:
+            message = f"{this} follows {that}, but no release, wait or bar.warp.sync orders them"
+            hazard = Hazard("unpublished", message, warning=True)
+        elif self._space == TENSOR_MEMORY:
+            hazard = Hazard("tcgen05-fence", f"no pair of tcgen05.fence lies between {that} and {this}", True)
+        else:
+            hazard = Hazard("proxy-fence", f"no fence.proxy.async lies between {that} and {this}")
+        self._report(hazard)
