@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
+GPU_ALIGNMENT = 512
 
 
 def call(arch, cases):
@@ -22,6 +23,18 @@ def call(arch, cases):
         child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
         assert child.returncode == 0, child.stderr[-4000:]
         return torch.load(exchange)
+
+
+def aligned(tensor):
+    """A copy that is aligned like a GPU's allocation. The CPU's allocator gives 64 bytes."""
+    size = tensor.untyped_storage().nbytes() // tensor.itemsize
+    buffer = tensor.new_empty(size + GPU_ALIGNMENT)
+    skip = -buffer.data_ptr() % GPU_ALIGNMENT // tensor.itemsize
+    return buffer.as_strided(tensor.shape, tensor.stride(), skip).detach().copy_(tensor)
+
+
+def _aligning(factory):
+    return lambda *args, **kwargs: aligned(factory(*args, **kwargs))
 
 
 class Host:
@@ -47,6 +60,8 @@ class Host:
             get_device_multiprocessor_count=lambda: sm_count,
         )
         torch.Tensor.is_cuda = property(lambda _: True)
+        for name in ("empty", "empty_like", "zeros", "zeros_like"):
+            setattr(torch, name, _aligning(getattr(torch, name)))
 
     def compile(self, *args, options="", **kwargs):
         from warploom.native.binary import ENTRY, Binary
@@ -63,7 +78,7 @@ class Host:
         from warploom.emulator import Device
 
         self.device = Device(self.arch, schedule=schedule, sm_count=self.sm_count, allow_warnings=True)
-        inputs = [x.requires_grad_(d_out is not None) for x in (q, k, v)]
+        inputs = [aligned(x).requires_grad_(d_out is not None) for x in (q, k, v)]
         attend = flash_attn_func if q.ndim == 4 else flash_attn_varlen_func
         out, lse = attend(*inputs, return_lse=True, **options)
         gradients = () if d_out is None else torch.autograd.grad(out, inputs, d_out)

@@ -111,7 +111,17 @@ def lanewise(instruction: Instruction, function: Callable[..., Array], types: Se
             warp.write(d, result)
 
     def ternary(warp: Warp) -> None:
-        warp.write(d, function(warp.read(a, a_type), warp.read(b, b_type), warp.read(c, c_type)))
+        registers = warp.registers
+        x, y, z = registers[a], registers[b], registers[c]
+        result = function(
+            x if x.dtype is a_type else x.view(a_type),
+            y if y.dtype is b_type else y.view(b_type),
+            z if z.dtype is c_type else z.view(c_type),
+        )
+        if warp.mask is None:
+            registers[d] = result
+        else:
+            warp.write(d, result)
 
     def general(warp: Warp) -> None:
         warp.write(d, function(*(warp.read(slot, dtype) for slot, dtype in sources)))
@@ -143,8 +153,10 @@ def aligned(instruction: Instruction, operation: Operation) -> Operation:
     instruction.need("aligned")
 
     def run(warp: Warp) -> Signal:
-        if warp.mask is not None:
-            raise IllegalInstruction("all 32 lanes of a warp must run this instruction together")
-        return operation(warp)
+        if warp.mask is None:
+            return operation(warp)
+        if warp.lanes_elsewhere().any():
+            return REJOIN
+        raise IllegalInstruction("all 32 lanes of a warp must run this instruction together")
 
-    return convergent(run)
+    return run

@@ -63,6 +63,7 @@ class Grid:
         self._tensor_columns: dict[int, Array] = {}
         self._resident: list[Cluster] = []
         self._running: Warp | None = None
+        self._warned: set[object] = set()
 
     def claim_cluster(self) -> int | None:
         """Take the next cluster that has not started."""
@@ -76,9 +77,10 @@ class Grid:
     def report(self, hazard: Hazard) -> None:
         if not (hazard.warning and self._settings.allow_warnings):
             raise hazard
-        hazard.where = self._running.location() if self._running else ""
-        site = hazard.where.partition("), ")[2]
-        if not any(seen.kind == hazard.kind and seen.where.endswith(site) for seen in self.launch.warnings):
+        warp = self._running
+        if (key := (hazard.kind, warp and warp.site)) not in self._warned:
+            self._warned.add(key)
+            hazard.where = warp.location() if warp else ""
             self.launch.warnings.append(hazard)
 
     def run(self, written_before: Iterable[Extent]) -> list[Extent]:

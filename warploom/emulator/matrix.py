@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.emulator.errors import IllegalInstruction, Unsupported
-from warploom.emulator.memory import CHUNK, SharedMemory
+from warploom.emulator.memory import CHUNK, SharedMemory, cells_of
 from warploom.emulator.order import Access
+from warploom.emulator.shadow import Cells
 from warploom.emulator.values import UNSIGNED, Array, DType, value_table
 
 K_BYTES = 32  # every dense MMA takes this much of K
@@ -25,12 +26,14 @@ class Layout(NamedTuple):
     """Where a (rows, K) operand lies."""
 
     elements: Array  # (rows, K) indices of elements
-    chunks: Array  # the 16-byte chunks that hold them
+    cells: Cells  # of the shadow
+    start: int
+    end: int
     dtype: DType
 
     def note_read(self, shared: SharedMemory, access: Access) -> None:
-        shared.check(int(self.chunks[0]) * CHUNK, (int(self.chunks[-1]) + 1) * CHUNK)
-        shared.note(self.chunks, CHUNK, access, write=False)
+        shared.check(self.start, self.end)
+        shared.shadow.read(self.cells, access)
 
     def values(self, shared: SharedMemory, rows: slice = slice(None)) -> Array:
         codes = shared.data.view(UNSIGNED[8 * self.dtype.itemsize]).take(self.elements[rows])
@@ -57,4 +60,6 @@ def layout(descriptor: int, rows: int, dtype: DType, mn_major: bool, tcgen05: bo
     else:
         offsets = row // 8 * stride + row % 8 * CHUNK + k * size // CHUNK * leading + k * size % CHUNK
     addresses = swizzle(start + offsets, width)
-    return Layout(addresses // size, np.unique(addresses // CHUNK), dtype)
+    chunks = np.unique(addresses // CHUNK)
+    span = int(chunks[0]) * CHUNK, int(chunks[-1] + 1) * CHUNK
+    return Layout(addresses // size, cells_of(chunks, CHUNK), *span, dtype)

@@ -1,16 +1,18 @@
 """Shared and global memory: bounds, alignment, and the shadow of each."""
 
 import ctypes
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 import numpy as np
 
 from warploom.emulator.errors import Hazard, MemoryFault
 from warploom.emulator.order import FORMAL, Access, Agents
 from warploom.emulator.shadow import GLOBAL_MEMORY, SHARED_MEMORY, Cells, Shadow
-from warploom.emulator.values import POISON, U8, Array
+from warploom.emulator.values import POISON, S64, U8, Array
 
 CHUNK = 16  # bytes: the widest ordinary access, and the unit of every bulk copy
 SHADOW_CELL = 2  # bytes
@@ -42,11 +44,12 @@ class Block(ABC):
 
     def rows(self, addresses: Array, size: int) -> Array:
         """Where accesses of `size` bytes lie in `data.reshape(-1, size)`."""
-        self.check(int(addresses.min()), int(addresses.max()) + size)
-        if int(np.bitwise_or.reduce(addresses)) % size:
+        listed = sorted(addresses.tolist())  # for 32 numbers, Python is quicker than numpy
+        self.check(listed[0], listed[-1] + size)
+        if math.gcd(size, *listed) != size:
             address = int(addresses[addresses % size != 0][0])
             raise MemoryFault(f"the {size}-byte access of {self.space} at {address:#x} is misaligned")
-        return (addresses - self.origin) // size
+        return (addresses - self.origin if self.origin else addresses) // size
 
     def chunks(self, address: int, size: int) -> slice:
         """Where a bulk copy lies in `data.reshape(-1, CHUNK)`."""
@@ -60,10 +63,18 @@ class Block(ABC):
         """Show an access to the sanitizer. True if it is an atomic that races with another."""
 
 
-def _cells(rows: Array | slice, size: int) -> Cells:
-    if size < SHADOW_CELL and not isinstance(rows, slice):
-        return Cells(1, rows // SHADOW_CELL)
-    return Cells(size // SHADOW_CELL, rows)
+def cells_of(rows: Array | slice, size: int) -> Cells:
+    """The shadow's cells under accesses of `size` bytes."""
+    width = size // SHADOW_CELL
+    if isinstance(rows, slice):
+        return slice(rows.start * width, rows.stop * width)
+    return (rows * size // SHADOW_CELL)[:, None] + np.arange(max(width, 1))
+
+
+@lru_cache(maxsize=4096)
+def _repeated_cells(rows: bytes, size: int) -> Cells:
+    """Kernels go over the same shared addresses again and again."""
+    return cells_of(np.frombuffer(rows, S64), size)
 
 
 class SharedMemory(Block):
@@ -76,7 +87,8 @@ class SharedMemory(Block):
         self.shadow = Shadow(self.space, len(self.data) // SHADOW_CELL, agents, report)
 
     def note(self, rows: Array | slice, size: int, access: Access, write: bool) -> bool:
-        return self.shadow.note(_cells(rows, size), access, write)
+        cells = cells_of(rows, size) if isinstance(rows, slice) else _repeated_cells(rows.tobytes(), size)
+        return self.shadow.note(cells, access, write)
 
 
 class Allocation(Block):
@@ -103,7 +115,7 @@ class Allocation(Block):
         if write and self.shadow is None:
             cells = len(self.data) // SHADOW_CELL
             self.shadow = Shadow(self.space, cells, self._agents, self._report, track_reads=False)
-        return self.shadow is not None and self.shadow.note(_cells(rows, size), access, write)
+        return self.shadow is not None and self.shadow.note(cells_of(rows, size), access, write)
 
 
 class GlobalMemory:

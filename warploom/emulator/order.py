@@ -77,7 +77,7 @@ class Access(NamedTuple):
     unchanged: Array | None = None  # for a store, the addresses that already hold its value
 
 
-def join(clock: Array, other: Array) -> None:
+def join(clock: Array, other: Array | int) -> None:
     np.maximum(clock, other, out=clock)
 
 
@@ -138,8 +138,10 @@ class WarpOrder:
 
     def observe(self, agent: Agent, time: int, alone: bool, rows: int = TENSOR) -> None:
         """Learn that an asynchronous agent has got as far as `time`, in the first `rows` kinds of order."""
-        join(self._clocks[int(alone) :, :rows, agent.index], np.array(time, np.int32))
-        join(self._clocks[:, :1, agent.index], np.array(time, np.int32))
+        known = self._clocks[:, :, agent.index]
+        join(known[int(alone) :, :rows], time)
+        if alone:
+            known[_EVERY_LANE, CAUSAL] = max(known[_EVERY_LANE, CAUSAL], time)
 
     def synchronize_lanes(self) -> None:
         self._clocks[:] = self.release(alone=False)

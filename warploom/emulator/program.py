@@ -12,7 +12,19 @@ from warploom.emulator.errors import Unsupported
 from warploom.emulator.flow import Flow
 from warploom.emulator.memory import RANK_SHIFT, SHARED_START
 from warploom.emulator.ptx import Immediate, Kernel, Negated, Operand, Register, Statement, Symbol
-from warploom.emulator.values import F32, LANES, PRED, U32, WARP_SIZE, Array, DType, poison, splat
+from warploom.emulator.values import (
+    ALL_LANES,
+    F32,
+    LANES,
+    NO_LANES,
+    PRED,
+    U32,
+    WARP_SIZE,
+    Array,
+    DType,
+    poison,
+    splat,
+)
 from warploom.emulator.warp import Operation, Signal, Warp
 
 _Special = Callable[[Warp], int | Array]
@@ -66,7 +78,7 @@ class Program:
     def new_registers(self, warp: Warp) -> list[Array]:
         registers = list(self._initial)
         for slot, special, dtype in self._specials:
-            registers[slot] = np.broadcast_to(special(warp), WARP_SIZE).astype(dtype)
+            registers[slot] = np.full(WARP_SIZE, special(warp)).astype(dtype)
         return registers
 
     def slot(self, operand: Operand, dtype: DType) -> int:
@@ -130,17 +142,21 @@ class Program:
     def _guarded(self, operation: Operation, guard: Operand) -> Operation:
         negated = isinstance(guard, Negated)
         slot = self.slot(guard.register if isinstance(guard, Negated) else guard, PRED)
+        every, none = (NO_LANES, ALL_LANES) if negated else (ALL_LANES, NO_LANES)
 
         def run(warp: Warp) -> Signal:
-            outer = warp.mask
-            mask = ~warp.registers[slot] if negated else warp.registers[slot]
+            predicate, outer = warp.registers[slot], warp.mask
+            if (lanes := predicate.tobytes()) == none:
+                return None
+            if lanes == every:
+                return operation(warp)
+            mask = ~predicate if negated else predicate
             if outer is not None:
                 mask = mask & outer
-            count = np.count_nonzero(mask)
-            if count == 0:
-                return None
-            if count == (WARP_SIZE if outer is None else np.count_nonzero(outer)):
-                return operation(warp)
+                if (lanes := mask.tobytes()) == NO_LANES:
+                    return None
+                if lanes == outer.tobytes():
+                    return operation(warp)
             warp.mask, warp.guarded = mask, True
             signal = operation(warp)
             warp.mask, warp.guarded = outer, False

@@ -54,8 +54,7 @@ class Statement:
     labels: ChainMap[str, int]  # those in scope, as indices of statements
 
     def __str__(self) -> str:
-        text = re.sub(r"\{[^}]{40,}\}", "{...}", self.text)
-        return f"{self.source} `{text}`" if self.source else f"`{text}`"
+        return f"{self.source} `{self.text}`" if self.source else f"`{self.text}`"
 
 
 class Variable(NamedTuple):
@@ -91,6 +90,7 @@ _ITEM = re.compile(rf"\s*(?:([{{}}])|\.loc\s+([^\n]*)|({_NAME})\s*:(?!:)|([^;]*)
 _STATEMENT = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _ADDRESS = re.compile(rf"\[\s*({_NAME})\s*(?:\+\s*(-?\w+))?\s*(?:,\s*\{{([^}}]*)\}})?\s*\]")
+_LONG_VECTOR = re.compile(r"\{[^}]{40,}\}")
 _LOCATION = re.compile(r"(\d+)\s+(\d+)\s+\d+")
 _DIRECTIVES = {
     "reqntid", "maxntid", "minnctapersm", "maxnreg", "reqnctapercluster", "explicitcluster", "maxclusterrank",
@@ -199,7 +199,7 @@ class _Body:
                 tuple(modifiers),
                 self._operands(operands),
                 self._operand(guard) if guard else None,
-                text,
+                _LONG_VECTOR.sub("{...}", text),
                 self.source,
                 self.labels,
             )

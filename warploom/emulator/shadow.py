@@ -1,13 +1,13 @@
 """Shadow memory: who last wrote and read each cell, checked against each new access."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from warploom.emulator.errors import Hazard
 from warploom.emulator.order import CAUSAL, FORMAL, Access, Agent, Agents
-from warploom.emulator.values import Array
+from warploom.emulator.values import Array, is_uniform
 
 SHARED_MEMORY, GLOBAL_MEMORY, TENSOR_MEMORY = "shared memory", "global memory", "tensor memory"
 
@@ -16,18 +16,12 @@ _AGENT_MASK = (1 << _AGENT_BITS) - 1
 _ATOMIC = 255  # in place of a lane
 
 
-class Cells(NamedTuple):
-    """The cells `array.reshape(-1, width)[index]`."""
+# An index into a shadow. That of an ordinary access has one row for each lane.
+Cells = Any
 
-    width: int
-    index: Any
 
-    def of(self, array: Array) -> Array:
-        cells: Array = array.reshape(-1, self.width)[self.index]
-        return cells
-
-    def fill(self, array: Array, value: Any) -> None:
-        array.reshape(-1, self.width)[self.index] = value
+def _distinct(stamps: Array) -> list[int]:
+    return list((stamps[:1] if is_uniform(stamps) else np.unique(stamps)).tolist())
 
 
 class Shadow:
@@ -36,16 +30,17 @@ class Shadow:
     def __init__(
         self,
         space: str,
-        size: int,
+        shape: int | tuple[int, int],
         agents: Agents,
         report: Callable[[Hazard], None],
         track_reads: bool = True,
     ) -> None:
-        self._space, self._size, self._agents, self._report = space, size, agents, report
+        self._space, self._shape, self._agents, self._report = space, shape, agents, report
         self._track_reads = track_reads
-        self._writes = np.zeros(size, np.int64)  # time, then agent
-        self._writer_lanes = np.zeros(size, np.uint8)
+        self._writes = np.zeros(shape, np.int64)  # time, then agent
+        self._writer_lanes = np.zeros(shape, np.uint8)
         self._reads: dict[Agent, Array] = {}
+        self._last_reads: dict[Agent, int] = {}
 
     def note(self, cells: Cells, access: Access, write: bool) -> bool:
         if write:
@@ -57,8 +52,8 @@ class Shadow:
         self._check_writes(cells, access, "read")
         if self._track_reads:
             if access.agent not in self._reads:
-                self._reads[access.agent] = np.zeros(self._size, np.int32)
-            cells.fill(self._reads[access.agent], access.time)
+                self._reads[access.agent] = np.zeros(self._shape, np.int32)
+            self._reads[access.agent][cells] = self._last_reads[access.agent] = access.time
 
     def write(self, cells: Cells, access: Access) -> bool:
         """True if this is an atomic that is not ordered after another. That is no race."""
@@ -66,27 +61,26 @@ class Shadow:
         self._check_reads(cells, access)
         self.stamp(cells, access.agent, access.time)
         if access.atomic:
-            cells.fill(self._writer_lanes, _ATOMIC)
+            self._writer_lanes[cells] = _ATOMIC
         else:
-            cells.fill(self._writer_lanes, 0 if access.lanes is None else access.lanes[:, None])
+            self._writer_lanes[cells] = 0 if access.lanes is None else access.lanes[:, None]
         return unordered
 
     def stamp(self, cells: Cells, agent: Agent, time: int) -> None:
-        cells.fill(self._writes, time << _AGENT_BITS | agent.index)
+        self._writes[cells] = time << _AGENT_BITS | agent.index
 
     def _check_writes(self, cells: Cells, access: Access, verb: str) -> bool:
-        stamps = cells.of(self._writes)
+        stamps = self._writes[cells]
         known, fenced = access.clock[FORMAL], access.fenced
-        newest = int(stamps.max())
-        if newest == stamps.min():
-            writer, time = newest & _AGENT_MASK, newest >> _AGENT_BITS
-            if time <= known[writer] and (fenced is None or time <= fenced[writer]):
+        if is_uniform(stamps):
+            time, writer = divmod(stamps.item(0), 1 << _AGENT_BITS)
+            if time <= known.item(writer) and (fenced is None or time <= fenced.item(writer)):
                 return False
         writers, times = stamps & _AGENT_MASK, stamps >> _AGENT_BITS
         late = times > (known if fenced is None else np.minimum(known, fenced))[writers]
-        if not late.any():
+        if not np.count_nonzero(late):
             return False
-        writer_lanes = cells.of(self._writer_lanes)
+        writer_lanes = self._writer_lanes[cells]
         if access.lanes is not None:
             own = (writers == access.own[0]) | (writers == access.own[1])
             late &= ~(own & (writer_lanes == access.lanes[:, None]))
@@ -96,20 +90,20 @@ class Shadow:
             message = f"this write of {self._space} races with another, which stored the same value"
             self._report(Hazard("race", message, warning=True))
             late &= ~access.unchanged[:, None]
-        for stamp in np.unique(stamps[late]).tolist():
-            self._conflict(
-                access, verb, self._agents.by_index[stamp & _AGENT_MASK], stamp >> _AGENT_BITS, "write"
-            )
+        for stamp in _distinct(stamps[late]):
+            time, writer = divmod(stamp, 1 << _AGENT_BITS)
+            self._conflict(access, verb, self._agents.by_index[writer], time, "write")
         return bool(commuting.any())
 
     def _check_reads(self, cells: Cells, access: Access) -> None:
         known = access.clock[FORMAL]
         if self._space == TENSOR_MEMORY and access.fenced is not None:
             known = np.minimum(known, access.fenced)
-        for reader, times in self._reads.items():
-            if reader.time > known[reader.index] and reader.index not in access.own:
-                time = int(cells.of(times).max())
-                if time > known[reader.index]:
+        for reader, last in self._last_reads.items():
+            if last > known.item(reader.index) and reader.index not in access.own:
+                times = self._reads[reader][cells]
+                time = times.item(times.argmax())  # quicker than max() on so few
+                if time > known.item(reader.index):
                     self._conflict(access, "write", reader, time, "read")
 
     def _conflict(self, access: Access, verb: str, other: Agent, time: int, other_verb: str) -> None:

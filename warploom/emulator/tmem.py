@@ -1,6 +1,7 @@
 """Blackwell's tensor memory: 128 lanes of 512 columns, and the rules for allocating it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from warploom.emulator.shadow import TENSOR_MEMORY, Cells, Shadow
 from warploom.emulator.values import POISON, U8, U32, Array
 
 ROWS, COLUMNS = 128, 512  # the ISA calls a row a lane
+_BAND = 16  # every access takes whole bands of this many rows, so the shadow has one row for each
 _SIZES = (32, 64, 128, 256, 512)
 
 
@@ -17,10 +19,15 @@ def split_address(address: int) -> tuple[int, int]:
     return address >> 16, address & 0xFFFF
 
 
+class Region(NamedTuple):
+    elements: tuple[slice | Array, slice]  # an index into the data
+    cells: Cells
+
+
 class TensorMemory:
     def __init__(self, taken_on_sm: Array, agents: Agents, report: Callable[[Hazard], None]) -> None:
         self.data = np.full((ROWS, COLUMNS * U32.itemsize), POISON, U8).view(U32)
-        self.shadow = Shadow(TENSOR_MEMORY, ROWS * COLUMNS, agents, report)
+        self.shadow = Shadow(TENSOR_MEMORY, (ROWS // _BAND, COLUMNS), agents, report)
         self.may_allocate = True
         self._taken_on_sm = taken_on_sm
         self._owned = np.zeros(COLUMNS, bool)
@@ -45,10 +52,13 @@ class TensorMemory:
             raise IllegalInstruction(f"tensor memory comes in {_SIZES} columns, not {columns}")
         self._taken_on_sm[start : start + columns] = self._owned[start : start + columns] = False
 
-    def cells(self, rows: slice | Array, column: int, columns: int) -> Cells:
-        if column + columns > COLUMNS or not self._owned[column : column + columns].all():
+    def region(self, rows: slice | Array, column: int, columns: int) -> Region:
+        if np.count_nonzero(self._owned[column : column + columns]) < columns:
             raise MemoryFault(f"columns [{column}, {column + columns}) of tensor memory are not allocated")
-        return Cells(COLUMNS, (rows, slice(column, column + columns)))
+        span = slice(column, column + columns)
+        if isinstance(rows, slice):
+            return Region((rows, span), (slice(rows.start // _BAND, rows.stop // _BAND), span))
+        return Region((rows, span), (rows[::_BAND] // _BAND, span))
 
     def check_freed(self) -> None:
         if self._owned.any():

@@ -11,6 +11,7 @@ DType = np.dtype[Any]
 
 WARP_SIZE = 32
 LANES = np.arange(WARP_SIZE)
+ALL_LANES, NO_LANES = b"\1" * WARP_SIZE, b"\0" * WARP_SIZE  # as the bytes of a predicate
 
 PRED = np.dtype(np.bool_)
 U8, U16, U32, U64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
@@ -46,8 +47,14 @@ def splat(value: int | float, dtype: DType) -> Array:
     return np.full(WARP_SIZE, value, dtype)
 
 
+def is_uniform(values: Array) -> bool:
+    """Whether all have the same bits. Comparing bytes is several times quicker than a numpy reduction."""
+    raw = values.tobytes()
+    return raw.startswith(raw[values.itemsize :])
+
+
 @cache
 def value_table(dtype: DType) -> Array:
-    """The float64 value of every code of a narrow float type. A lookup is quicker than a cast."""
+    """The float32 value of every code of a narrow float type. A lookup is quicker than a cast."""
     with np.errstate(invalid="ignore"):
-        return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(F64)
+        return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(F32)

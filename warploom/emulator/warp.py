@@ -10,7 +10,7 @@ from warploom.emulator.errors import EmulatorError, IllegalInstruction
 from warploom.emulator.order import Access, WarpOrder
 from warploom.emulator.ptx import Statement
 from warploom.emulator.queues import Queue
-from warploom.emulator.values import LANES, WARP_SIZE, Array, DType
+from warploom.emulator.values import ALL_LANES, LANES, WARP_SIZE, Array, DType, is_uniform
 
 if TYPE_CHECKING:
     from warploom.emulator.cta import Cta
@@ -83,21 +83,22 @@ class Warp:
     @property
     def alone(self) -> bool:
         """Whether the active lanes are too few to speak for the warp."""
-        return self.mask is not None and np.count_nonzero(self.mask) <= WARP_SIZE // 2
+        return self.mask is not None and self.mask.tobytes().count(1) <= WARP_SIZE // 2
 
     def read(self, slot: int, dtype: DType) -> Array:
         value: Array = self.registers[slot]
         return value if value.dtype is dtype else value.view(dtype)
 
     def active(self, slot: int, dtype: DType) -> Array:
-        value = self.read(slot, dtype)
+        value: Array = self.registers[slot]
+        value = value if value.dtype is dtype else value.view(dtype)
         return value if self.mask is None else value[self.mask]
 
     def uniform(self, slot: int, dtype: DType) -> int:
-        values = self.active(slot, dtype).tolist()
-        if values.count(values[0]) != len(values):
+        values = self.active(slot, dtype)
+        if not is_uniform(values):
             raise IllegalInstruction("the lanes disagree on an operand that must be the same in all")
-        return int(values[0])
+        return int(values.item(0))
 
     def write(self, slot: int, value: Array) -> None:
         if self.mask is not None:
@@ -181,7 +182,7 @@ class Warp:
 
     def _enter(self, path: Path) -> None:
         self.pc = path.pc
-        self.mask = None if path.lanes.all() else path.lanes
+        self.mask = None if path.lanes.tobytes() == ALL_LANES else path.lanes
 
     def _follow(self, path: Path) -> bool:
         """Run one path to its next signal. True if that was a synchronisation."""

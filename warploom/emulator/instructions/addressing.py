@@ -3,7 +3,7 @@
 from warploom.emulator.decode import Instruction
 from warploom.emulator.errors import MemoryFault, Unsupported
 from warploom.emulator.memory import OFFSET_MASK, RANK_SHIFT, SHARED_WINDOW, Block
-from warploom.emulator.values import S64, U32, U64, Array
+from warploom.emulator.values import S64, U32, U64, Array, splat
 from warploom.emulator.warp import Warp
 
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
@@ -19,20 +19,26 @@ class Pointer:
         self._shared = space in SHARED_SPACES
         self._dtype = U32 if instruction.bits(address.base, 64) == 32 else U64
         self._slot, self._offset = instruction.slot(address.base, self._dtype), address.offset
+        self._offsets = splat(self._offset, U32 if self._shared and self._dtype is U32 else S64)
 
     def addresses(self, warp: Warp) -> Array:
         """One for each active lane."""
-        addresses = warp.active(self._slot, self._dtype).astype(S64) + self._offset
-        return addresses & _SHARED_SIZE - 1 if self._shared else addresses
+        if self._offsets.dtype is U32:  # the sum wraps by itself
+            addresses: Array = (warp.read(self._slot, U32) + self._offsets).astype(S64)
+        else:
+            addresses = warp.read(self._slot, self._dtype).astype(S64) + self._offsets
+            if self._shared:
+                addresses &= _SHARED_SIZE - 1
+        return addresses if warp.mask is None else addresses[warp.mask]
 
     def of_lane(self, warp: Warp, lane: int) -> int:
-        address = int(warp.read(self._slot, self._dtype)[lane]) + self._offset
+        address = int(warp.read(self._slot, self._dtype).item(lane)) + self._offset
         return address % _SHARED_SIZE if self._shared else address
 
     def resolve(self, warp: Warp) -> tuple[Block, Array]:
         """The block that the active lanes reach, and their addresses in it."""
         addresses = self.addresses(warp)
-        first = int(addresses[0])
+        first = addresses.item(0)
         if self.space == "param":
             base = warp.grid.parameters.ctypes.data
             return warp.grid.memory.find(base + first), addresses + base
@@ -44,7 +50,7 @@ class Pointer:
         self.check_owner(warp, owner.rank)
         if self.space == "shared::cluster" and ((addresses ^ first) >> RANK_SHIFT).any():
             raise Unsupported("lanes that reach the shared memory of different CTAs at once are not modelled")
-        return owner.shared, addresses - (first - offset)
+        return owner.shared, addresses if first == offset else addresses - (first - offset)
 
     def check_owner(self, warp: Warp, rank: int) -> None:
         if rank != warp.cta.rank and self.space in ("shared", "shared::cta"):

@@ -1,5 +1,7 @@
 """Instructions by which the lanes of a warp exchange values."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from warploom.emulator.decode import Instruction, convergent, decodes
@@ -20,6 +22,20 @@ def _ballot(lanes: Array) -> int:
     return int((1 << lanes).sum())
 
 
+@lru_cache(maxsize=256)
+def _sources(mode: str, selectors: bytes, bounds: bytes) -> tuple[Array, Array]:
+    """The lane that each lane of a shuffle reads, and whether it was in range."""
+    step, packed = np.frombuffer(selectors, S32) & 31, np.frombuffer(bounds, S32)
+    segment = packed >> 8 & 31
+    limit = LANES & segment | packed & 31 & ~segment
+    if mode == "idx":
+        source = LANES & segment | step & ~segment
+    else:
+        source = LANES ^ step if mode == "bfly" else LANES - step if mode == "up" else LANES + step
+    in_range = source >= limit if mode == "up" else source <= limit
+    return np.where(in_range, source, LANES), in_range
+
+
 @decodes("shfl.sync")
 def shuffle(instruction: Instruction) -> Operation:
     mode = instruction.need("idx", "up", "down", "bfly")
@@ -28,15 +44,9 @@ def shuffle(instruction: Instruction) -> Operation:
     value, selector, bounds, members = (instruction.slot(n, U32) for n in range(1, 5))
 
     def run(warp: Warp) -> None:
-        step, packed = warp.read(selector, S32) & 31, warp.read(bounds, S32)
-        segment = packed >> 8 & 31
-        limit = LANES & segment | packed & 31 & ~segment
-        if mode == "idx":
-            source = LANES & segment | step & ~segment
-        else:
-            source = LANES ^ step if mode == "bfly" else LANES - step if mode == "up" else LANES + step
-        in_range = source >= limit if mode == "up" else source <= limit
-        source = np.where(in_range, source, LANES)
+        source, in_range = _sources(
+            mode, warp.read(selector, S32).tobytes(), warp.read(bounds, S32).tobytes()
+        )
         result = warp.read(value, U32)[source]
         if warp.mask is not None:  # an inactive lane gives an undefined value
             result = np.where(warp.mask[source], result, ~np.uint32(0))

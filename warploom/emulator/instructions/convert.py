@@ -1,6 +1,7 @@
 """Moves, selects, and conversions between types and between address spaces."""
 
 from collections.abc import Callable
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -31,20 +32,30 @@ from warploom.emulator.values import (
 from warploom.emulator.warp import Operation, Warp
 
 _PAIRS = {"f16x2": F16, "bf16x2": BF16, "e4m3x2": E4M3, "e5m2x2": E5M2}
+_LOW, _HIGH = slice(0, None, 2), slice(1, None, 2)
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
 def _pack(parts: list[Array]) -> Array:
     """The first part takes the lowest bits."""
-    packed = np.empty((WARP_SIZE, len(parts)), parts[0].dtype)
+    count = len(parts)
+    packed = np.empty(WARP_SIZE * count, parts[0].dtype)
     for index, part in enumerate(parts):
-        packed[:, index] = part
-    bits = 8 * packed.itemsize * len(parts)
-    return packed.view(U64) if bits == 128 else packed.view(UNSIGNED[bits]).reshape(-1)
+        packed[index::count] = part
+    bits = 8 * packed.itemsize * count
+    return packed.view(U64).reshape(WARP_SIZE, 2) if bits == 128 else packed.view(UNSIGNED[bits])
 
 
-def _unpack(value: Array, dtype: DType) -> Array:
-    return np.ascontiguousarray(value).view(dtype).reshape(WARP_SIZE, -1).T
+def _round_pair(dtype: DType, high: Array, low: Array) -> Array:
+    pairs = np.empty(2 * WARP_SIZE, dtype)
+    pairs[_LOW], pairs[_HIGH] = low, high
+    return pairs.view(U32)
+
+
+def _unpack(value: Array, dtype: DType) -> list[Array]:
+    flat = value.ravel().view(dtype)
+    count = len(flat) // WARP_SIZE
+    return [flat[index::count] for index in range(count)]
 
 
 @decodes("mov")
@@ -72,6 +83,19 @@ def move(instruction: Instruction) -> Operation:
         for slot, value in zip(targets, _unpack(warp.read(source, whole), part), strict=True):
             warp.write(slot, value)
 
+    # Nearly all of these feed f32x2 arithmetic, and there are more of them than of the arithmetic.
+    def pack_words(warp: Warp) -> None:
+        pairs = np.empty(2 * WARP_SIZE, F32)
+        pairs[_LOW], pairs[_HIGH] = warp.read(source, F32), warp.read(sources[1], F32)
+        warp.write(target, pairs.view(U64))
+
+    def unpack_words(warp: Warp) -> None:
+        pairs = warp.read(source, U64).ravel().view(F32)
+        warp.write(target, pairs[_LOW])
+        warp.write(targets[1], pairs[_HIGH])
+
+    if parts == 2 and part is U32:
+        return pack_words if len(sources) > 1 else unpack_words
     return pack if len(sources) > 1 else unpack if len(targets) > 1 else copy
 
 
@@ -89,6 +113,8 @@ def convert(instruction: Instruction) -> Operation:
         return _widen_pair(instruction, _PAIRS[from_name], to_name)
     source = TYPES[from_name]
     if to_name in _PAIRS:
+        if _PAIRS[to_name].itemsize == 2 and instruction.take("rn"):
+            return lanewise(instruction, partial(_round_pair, _PAIRS[to_name]), [source, source])
         narrow = _to_float(instruction, _PAIRS[to_name], source)
         return lanewise(instruction, lambda high, low: _pack([narrow(low), narrow(high)]), [source, source])
     target = TYPES[to_name]
@@ -135,7 +161,7 @@ def _widen_pair(instruction: Instruction, source: DType, to_name: str) -> Operat
     instruction.need("rn")
     if source.itemsize != 1 or to_name != "f16x2":
         raise Unsupported("a pair is converted only from 8-bit floats to f16x2")
-    return lanewise(instruction, lambda a: _pack(list(_unpack(a, source).astype(F16))), [UNSIGNED[16]])
+    return lanewise(instruction, lambda a: a.ravel().view(source).astype(F16).view(U32), [UNSIGNED[16]])
 
 
 @decodes("cvta")

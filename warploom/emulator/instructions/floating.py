@@ -8,13 +8,27 @@ import numpy as np
 from warploom.emulator.decode import Instruction, decodes, lanewise
 from warploom.emulator.errors import Unsupported
 from warploom.emulator.instructions import integer
-from warploom.emulator.values import BF16, BITS, F16, F32, F64, FLOATS, INTEGERS, U32, U64, Array, DType
+from warploom.emulator.values import (
+    BF16,
+    BITS,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    INTEGERS,
+    U32,
+    U64,
+    Array,
+    DType,
+    splat,
+)
 from warploom.emulator.warp import Operation
 
 Function = Callable[..., Array]
 
 _PAIRS = {"f32x2": (F32, U64), "f16x2": (F16, U32), "bf16x2": (BF16, U32)}  # element, register
 _SMALLEST_NORMAL = np.finfo(F32).smallest_normal
+_SMALLEST_EXPONENT = splat(-126, F32)
 _ROUNDED: dict[str, Function] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": lambda a, b, c: a * b + c,
 }  # fmt: skip
@@ -67,7 +81,7 @@ def _operation(instruction: Instruction, make: Callable[[DType], Function], arit
     function: Function = (lambda *xs: flush(plain(*map(flush, xs)))) if flushes else plain
 
     def on_pairs(*xs: Array) -> Array:
-        return function(*[np.ascontiguousarray(x).view(element) for x in xs]).view(register)
+        return function(*[x.ravel().view(element) for x in xs]).view(register)
 
     return lanewise(instruction, function if element is register else on_pairs, [register] * arity)
 
@@ -105,7 +119,7 @@ def _rounded(instruction: Instruction) -> Operation:
         if mode == "rn" and not fused and dtype.itemsize >= 4:
             return exact
         if mode == "rn" and dtype is F32:
-            return lambda a, b, c: (a.astype(F64) * b + c).astype(F32)
+            return lambda a, b, c: (a.astype(F64) * b.astype(F64) + c.astype(F64)).astype(F32)
         return lambda *xs: round_to(exact(*(x.astype(F64) for x in xs)), dtype, mode)
 
     return _operation(instruction, make, 2 + fused)
@@ -118,6 +132,12 @@ def _extremum(instruction: Instruction) -> Operation:
     return _operation(instruction, lambda _: pick if arity == 2 else lambda *xs: reduce(pick, xs), arity)
 
 
+def _flushed_exp2(a: Array) -> Array:
+    power: Array = np.exp2(a)
+    power[a < _SMALLEST_EXPONENT] = 0
+    return power
+
+
 @decodes(*_SPECIAL)
 def special_function(instruction: Instruction) -> Operation:
     instruction.need("approx", "rn")
@@ -125,7 +145,7 @@ def special_function(instruction: Instruction) -> Operation:
     if instruction.opcode == "ex2" and instruction.modifiers == ["ftz", "f32"]:
         # The hottest of them. A subnormal input gives 1 whether or not it is flushed.
         instruction.modifiers.clear()
-        return lanewise(instruction, lambda a: np.exp2(a) * ~(a < -126), [F32])
+        return lanewise(instruction, _flushed_exp2, [F32])
     return _operation(instruction, lambda _: function, 1)
 
 

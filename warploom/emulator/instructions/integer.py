@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from warploom.emulator.decode import Instruction, decodes, lanewise
+from warploom.emulator.ptx import Immediate
 from warploom.emulator.values import BITS, INTEGERS, PRED, S32, U32, U64, Array, DType
 from warploom.emulator.warp import Operation
 
@@ -66,10 +67,10 @@ def invert(instruction: Instruction) -> Operation:
 def shift(instruction: Instruction) -> Operation:
     dtype = instruction.choose(BITS | INTEGERS)
     move = np.left_shift if instruction.opcode == "shl" else np.right_shift
-    if dtype is U32:
-        return lanewise(
-            instruction, move, [U32, U32]
-        )  # numpy, like PTX, shifts everything out past the width
+    if isinstance(instruction.operands[2], Immediate) and 0 <= instruction.constant(2) < 8 * dtype.itemsize:
+        return lanewise(instruction, move, [dtype, dtype])
+    if dtype is U32:  # numpy, like PTX, shifts everything out past the width
+        return lanewise(instruction, move, [U32, U32])
     return lanewise(instruction, lambda a, n: move(a, np.minimum(n, 64).astype(dtype)), [dtype, U32])
 
 

@@ -78,8 +78,8 @@ def load(instruction: Instruction) -> Operation:
 
     def deliver(warp: Warp, values: Array) -> None:
         columns = values.T.astype(transfer.register_type) if transfer.narrow else values.T
-        for slot, column in zip(transfer.slots, columns, strict=True):
-            warp.write_active(slot, column)
+        for index, slot in enumerate(transfer.slots):
+            warp.write_active(slot, columns[index])
 
     if transfer.pointer.space == "param" and isinstance(address.base, Symbol):
         start = instruction.program.kernel.parameters[address.base.name].offset + address.offset
@@ -97,7 +97,7 @@ def load(instruction: Instruction) -> Operation:
             _acquire(warp, block, addresses, transfer.ordering == "acquire")
         block.note(rows, transfer.size, warp.access(atomic=bool(transfer.ordering)), write=False)
         _count(warp, block, transfer.size * len(rows), write=False)
-        deliver(warp, table[rows])
+        deliver(warp, table.take(rows, axis=0))
         if not transfer.ordering:
             return None
         seen = table[rows].tobytes()
@@ -173,6 +173,7 @@ def move_matrices(instruction: Instruction) -> Operation:
     count, transposed = instruction.choose({"x1": 1, "x2": 2, "x4": 4}), instruction.take("trans")
     pointer = Pointer(instruction, int(not stores), instruction.take("shared", "shared::cta"))
     slots = instruction.slots(int(stores), U32)
+    owners = np.full(8 * count, WARP_SIZE + stores)  # a row is spread over lanes, so no lane owns it
 
     def orient(matrices: Array) -> Array:
         matrices = matrices.view(U16).reshape(count, 8, 8)
@@ -181,14 +182,15 @@ def move_matrices(instruction: Instruction) -> Operation:
     def run(warp: Warp) -> None:
         block, addresses = pointer.resolve(warp)
         rows, table = block.rows(addresses[: 8 * count], CHUNK), block.data.reshape(-1, CHUNK)
-        # A row is spread over lanes, so no lane owns it.
-        block.note(rows, CHUNK, warp.access()._replace(lanes=np.full(len(rows), WARP_SIZE + stores)), stores)
+        block.note(rows, CHUNK, warp.order.access(warp.site, owners), stores)
         if stores:
             table[rows] = (
                 orient(np.array([warp.read(slot, U32) for slot in slots])).view(U8).reshape(-1, CHUNK)
             )
         else:
-            for slot, value in zip(slots, orient(table[rows]).view(U32).reshape(count, -1), strict=True):
+            for slot, value in zip(
+                slots, orient(table.take(rows, axis=0)).view(U32).reshape(count, -1), strict=True
+            ):
                 warp.registers[slot] = value
 
     return aligned(instruction, run)

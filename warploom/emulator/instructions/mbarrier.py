@@ -2,16 +2,13 @@
 
 from collections import Counter
 
-import numpy as np
-
 from warploom.emulator.barriers import MBarrier
 from warploom.emulator.decode import Instruction, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, Unsupported
 from warploom.emulator.instructions.addressing import SHARED_SPACES, Pointer
-from warploom.emulator.memory import SHADOW_CELL
+from warploom.emulator.memory import cells_of
 from warploom.emulator.ptx import Immediate
-from warploom.emulator.shadow import Cells
-from warploom.emulator.values import LANES, U32
+from warploom.emulator.values import LANES, U32, is_uniform
 from warploom.emulator.warp import YIELD, Operation, Signal, Warp
 
 _SIZE = 8
@@ -48,7 +45,7 @@ def initialise(instruction: Instruction) -> Operation:
         else:
             cta.shared.note(rows, _SIZE, access, write=True)
         live = agents.live_barrier
-        cta.shared.shadow.stamp(Cells(_SIZE // SHADOW_CELL, rows), live, live.tick(warp.site))
+        cta.shared.shadow.stamp(cells_of(rows, _SIZE), live, live.tick(warp.site))
         for offset, count in made.items():
             agent = agents.get((cta.slot, "mbarrier", offset), f"the mbarrier at {offset:#x} of {cta.name}")
             cta.mbarriers[offset] = MBarrier(
@@ -104,7 +101,7 @@ def wait(instruction: Instruction) -> Operation:
 
     def run(warp: Warp) -> Signal:
         addresses, parity = pointer.addresses(warp), warp.uniform(parities, U32)
-        if np.ptp(addresses):
+        if not is_uniform(addresses):
             raise Unsupported("lanes that wait on different mbarriers at once are not modelled")
         if parity > 1:
             raise IllegalInstruction(f"a phase's parity is 0 or 1, not {parity}")

@@ -7,9 +7,8 @@ from warploom.emulator.errors import IllegalInstruction, MemoryFault, Unsupporte
 from warploom.emulator.instructions.addressing import Pointer
 from warploom.emulator.order import CAUSAL, FORMAL, Access
 from warploom.emulator.queues import Queue
-from warploom.emulator.shadow import Cells
-from warploom.emulator.tmem import ROWS, split_address
-from warploom.emulator.values import U32, WARP_SIZE
+from warploom.emulator.tmem import ROWS, Region, split_address
+from warploom.emulator.values import F32, U32, WARP_SIZE
 from warploom.emulator.warp import YIELD, Operation, Signal, Wait, Warp
 
 _GROUPS = {"cta_group::1": 1, "cta_group::2": 2}
@@ -73,7 +72,7 @@ def free(instruction: Instruction) -> Operation:
         # The next owner may write at once, so freeing counts as a write.
         own = _own_queues(warp)
         access = tensor_access(warp, own[1], own[1].agent.tick(warp.site), own)
-        memory.shadow.write(memory.cells(slice(0, ROWS), start, columns), access)
+        memory.shadow.write(memory.region(slice(0, ROWS), start, columns).cells, access)
         memory.free(start, columns)
         return YIELD
 
@@ -101,13 +100,13 @@ class TensorPointer:
         return split_address((warp.uniform(self._slot, U32) + self._offset) % 2**32)
 
 
-def _warp_cells(warp: Warp, pointer: TensorPointer, columns: int) -> Cells:
+def _warp_region(warp: Warp, pointer: TensorPointer, columns: int) -> Region:
     row, column = pointer.read(warp)
     if row != (own := warp.index % 4 * WARP_SIZE):
         raise MemoryFault(
             f"lane {row} of tensor memory is out of bounds for a warp whose lanes start at {own}"
         )
-    return warp.cta.tensor_memory.cells(slice(row, row + WARP_SIZE), column, columns)
+    return warp.cta.tensor_memory.region(slice(row, row + WARP_SIZE), column, columns)
 
 
 def _registers(instruction: Instruction, position: int) -> list[int]:
@@ -124,14 +123,14 @@ def load(instruction: Instruction) -> Operation:
     slots, pointer = _registers(instruction, 0), TensorPointer(instruction, 1)
 
     def run(warp: Warp) -> None:
-        memory, cells = warp.cta.tensor_memory, _warp_cells(warp, pointer, len(slots))
+        memory, (elements, cells) = warp.cta.tensor_memory, _warp_region(warp, pointer, len(slots))
         loads, stores = own = _own_queues(warp)
         time = loads.agent.tick(warp.site)
         memory.shadow.read(cells, tensor_access(warp, loads, time, own))
         # The values are taken at once. Formally the load is over only at a wait::ld.
         warp.order.observe(loads.agent, time, alone=False, rows=CAUSAL + 1)
         stores.finish_until(stores.agent.time)
-        for slot, column in zip(slots, cells.of(memory.data).T.copy(), strict=True):
+        for slot, column in zip(slots, memory.data[elements].T.copy().view(F32), strict=True):
             warp.registers[slot] = column
 
     return aligned(instruction, run)
@@ -142,11 +141,11 @@ def store(instruction: Instruction) -> Operation:
     slots, pointer = _registers(instruction, 1), TensorPointer(instruction, 0)
 
     def run(warp: Warp) -> None:
-        memory, cells = warp.cta.tensor_memory, _warp_cells(warp, pointer, len(slots))
+        memory, (elements, cells) = warp.cta.tensor_memory, _warp_region(warp, pointer, len(slots))
         _, stores = own = _own_queues(warp)
         memory.shadow.write(cells, tensor_access(warp, stores, stores.agent.tick(warp.site), own))
         values = np.array([warp.read(slot, U32) for slot in slots]).T
-        stores.push(lambda: cells.fill(memory.data, values), warp.site)
+        stores.push(lambda: memory.data.__setitem__(elements, values), warp.site)
 
     return aligned(instruction, run)
 

@@ -147,16 +147,16 @@ class _Mma:
             b.note_read(cta.shared, shared_read)
             cta.async_users[queue.agent] = time, False
             read_a = self._a_reader(warp, cta, shape, shared_read)
-            cells = cta.tensor_memory.cells(placement.rows, column, columns)
+            elements, cells = cta.tensor_memory.region(placement.rows, column, columns)
             cta.tensor_memory.shadow.write(cells, tensor_access(warp, queue, time, (queue,)))
-            parts.append((read_a, cells, cta.tensor_memory.data.view(F32)))
+            parts.append((read_a, elements, cta.tensor_memory.data.view(F32)))
         warp.grid.launch.mma_flops += 2 * shape.m * shape.n * matrix.K_BYTES // shape.a_type.itemsize
 
         def finish() -> None:
             b_values = shape.sign * np.concatenate([b.values(cta.shared) for cta in ctas]).T
-            for read_a, cells, data in parts:
+            for read_a, elements, data in parts:
                 product = placement.spread(read_a() @ b_values)
-                cells.fill(data, product + cells.of(data) if keeps else product)
+                data[elements] = product + data[elements] if keeps else product
 
         queue.push(finish, warp.site)
 
@@ -172,12 +172,12 @@ class _Mma:
         placement, memory, queue = _placement(shape, self.group, lane), cta.tensor_memory, _queue(warp)
         if placement.folded:
             raise Unsupported("A in tensor memory is not modelled for a pair with M = 128")
-        cells = memory.cells(placement.rows, column, _A_COLUMNS)
+        elements, cells = memory.region(placement.rows, column, _A_COLUMNS)
         access = tensor_access(warp, queue, shared_read.time, ())
         access.clock[CAUSAL, queue.agent.index] = access.time  # in order in practice, but by no rule
         memory.shadow.read(cells, access)
         codes = UNSIGNED[8 * shape.a_type.itemsize]
-        return lambda: value_table(shape.a_type).take(cells.of(memory.data).copy().view(codes))
+        return lambda: value_table(shape.a_type).take(memory.data[elements].copy().view(codes))
 
 
 @decodes("tcgen05.mma")

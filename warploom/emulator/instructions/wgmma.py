@@ -65,7 +65,7 @@ class _Accumulator:
         self.unit, self.values = unit, start
         self.time = 0
         self.fences_at_last_read = -1
-        self.stand_ins = tuple(_Result(self, index) for index in range(columns // 2))
+        self.stand_ins = tuple([_Result(self, index) for index in range(columns // 2)])
         self._registers: Array | None = None
 
     def registers(self) -> Array:
@@ -80,6 +80,7 @@ class _Accumulator:
 
 
 class _Result:
+    __slots__ = ("accumulator", "index")
     dtype = None  # so that every reader calls `view`
 
     def __init__(self, accumulator: _Accumulator, index: int) -> None:
@@ -142,7 +143,7 @@ def _check_fenced(unit: _Unit, slots: list[int]) -> None:
 
 def _accumulator(unit: _Unit, slots: list[int], keeps: bool) -> _Accumulator:
     warp, columns = unit.warp, 2 * len(slots)
-    contents = [warp.registers[slot] for slot in slots]
+    contents = operator.itemgetter(*slots)(warp.registers)
     if isinstance(contents[0], _Result):
         chain = contents[0].accumulator
         if chain.time > unit.retired:
@@ -221,7 +222,7 @@ def multiply(instruction: Instruction) -> Operation:
             product = (a_values if a_in_registers else a.values(shared, rows)) @ b.values(shared).T
             if sign < 0:
                 product = -product
-            accumulator.values = (product + accumulator.values if keeps else product).astype(F32)
+            accumulator.values = product + accumulator.values if keeps else product
 
         unit.queue.push(finish, warp.site)
 
