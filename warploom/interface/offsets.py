@@ -7,14 +7,14 @@ from torch.nn.functional import pad
 from warploom.interface.checks import check_count, check_dtype, check_tensor
 from warploom.interface.conditions import known, require
 
-# Below this length, the extra calls of `_complete_in_pairs` cost more than it saves.
-_MIN_PAIRED = 2**14
+# Below this length, the extra calls of `_complete_long_vector` cost more than it saves.
+_LONG = 2**14
 
 
 def inclusive_cumsum(x: Tensor) -> Tensor:
     """Sums along the last dim, in x's dtype: [3, 0, 2] gives [3, 3, 5]."""
     _check_integers("x", x)
-    if (sums := _complete_in_pairs(x)) is not None:
+    if (sums := _complete_long_vector(x)) is not None:
         return sums[1:]
     return _scan("x", x, x.dtype)
 
@@ -24,7 +24,7 @@ def exclusive_cumsum(x: Tensor) -> Tensor:
     _check_integers("x", x)
     if x.ndim == 0:
         return torch.zeros_like(x)
-    if (sums := _complete_in_pairs(x)) is not None:
+    if (sums := _complete_long_vector(x)) is not None:
         return sums[:-1]
     # The last entry is dropped before the scan: the total is no part of the result, and may overflow.
     return _scan("x", pad(x, (1, 0))[..., :-1], x.dtype)
@@ -35,7 +35,7 @@ def complete_cumsum(x: Tensor) -> Tensor:
     _check_integers("x", x)
     if x.ndim == 0:
         raise ValueError("x is a scalar, but complete_cumsum needs a dimension to extend")
-    if (sums := _complete_in_pairs(x)) is not None:
+    if (sums := _complete_long_vector(x)) is not None:
         return sums
     return _complete("x", x, x.dtype)
 
@@ -87,19 +87,33 @@ def _scan(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     return sums
 
 
-def _complete_in_pairs(x: Tensor) -> Tensor | None:
-    """The complete sum of a long int32 vector on a CPU. None for other input, a negative entry or overflow.
-
-    torch's scan takes one element a step. But sums[i] = sums[i - 2] + (x[i - 2] + x[i - 1]), so the even
-    and the odd sums are separate scans, and one int64 scan of half the length does both.
-    """
+def _complete_long_vector(x: Tensor) -> Tensor | None:
+    """The complete sum with no temporary, in eager mode on a CPU. None leaves x to the general code."""
     readable = not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
-    if not (readable and x.dtype == torch.int32 and x.ndim == 1 and len(x) >= _MIN_PAIRED) or x.amin() < 0:
+    if not readable or x.ndim != 1 or x.shape[0] < _LONG:
         return None
-    end = len(x) + 1
-    sums = x.new_empty(end + end % 2)
-    sums[0], sums[1], sums[end:] = 0, x[0], 0
-    torch.add(x[:-1], x[1:], out=sums[2:end])
-    sums.view(torch.int64).cumsum_(0)
-    # The first sum past 2^31 - 1 comes out negative, before any carry can cross between the halves.
-    return sums[:end] if sums.amin() >= 0 else None
+    if x.dtype == torch.int32:
+        return _complete_in_pairs(x)
+    sums = x.new_empty(x.shape[0] + 1)
+    sums[0] = 0
+    torch.cumsum(x, 0, out=sums[1:])
+    return sums
+
+
+def _complete_in_pairs(x: Tensor) -> Tensor | None:
+    """Scan int32 two entries a step. None if negative entries or an overflow spoil the result.
+
+    sums[i] = sums[i - 2] + (x[i - 2] + x[i - 1]), so the even and the odd sums are separate scans.
+    One int64 scan of half the length does both, each in one half of its words.
+    """
+    count = x.shape[0] + 1
+    words = x.new_empty((count + 1) // 2, dtype=torch.int64)
+    sums = words.view(torch.int32)[:count]
+    words[0] = words[-1] = 0
+    sums[1] = x[0]
+    torch.add(x[:-1], x[1:], out=sums[2:])
+    words.cumsum_(0)
+    # Carries from one half into the other add up, so any of them shows in the last step.
+    # Without one, the first sum to overflow wraps to a negative number.
+    before, total = sums[-2:].tolist()
+    return sums if total - before == int(x[-1]) and int(sums.amin()) >= 0 else None
