@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from warploom.interface.checks import (
     check_buffer,
@@ -14,14 +13,11 @@ from warploom.interface.checks import (
     check_no_gradient,
     check_tensor,
 )
-from warploom.interface.conditions import known, require
+from warploom.interface.conditions import require
+from warploom.interface.int8_matmul import MAX_FEATURES, multiply_into
 from warploom.interface.quantization import UNQUANTIZED_DTYPES, row_maxima, scale_for
 
 _TOP_CODE = 127
-# One more product of -128 and -128 would overflow int32.
-_MAX_FEATURES = (2**31 - 1) // 128**2
-# On CUDA, torch._int_mm takes more than 16 rows, and other sizes that are positive multiples of 8.
-_CUDA_MIN_ROWS, _CUDA_MULTIPLE = 17, 8
 
 
 def quantized_linear(
@@ -54,7 +50,7 @@ def quantized_linear(
     if accumulator is None:
         accumulator = x.new_empty(shape, dtype=torch.int32)
     rows = math.prod(shape[:-1])
-    _multiply(codes.reshape(rows, x.shape[-1]), weight, accumulator.view(rows, shape[-1]))
+    multiply_into(accumulator.view(rows, shape[-1]), codes.reshape(rows, x.shape[-1]), weight)
 
     result = out.copy_(accumulator) if out is not None and out.dtype == torch.float32 else accumulator.float()
     result.mul_(weight_scale).mul_(scale)
@@ -74,8 +70,8 @@ def _check_operands(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tenso
         raise ValueError(
             f"x must be (..., K) and weight (N, K), not {tuple(x.shape)} and {tuple(weight.shape)}"
         )
-    if x.shape[-1] > _MAX_FEATURES:
-        raise ValueError(f"x has {x.shape[-1]} features, but int32 sums are exact only up to {_MAX_FEATURES}")
+    if x.shape[-1] > MAX_FEATURES:
+        raise ValueError(f"x has {x.shape[-1]} features, but int32 sums are exact only up to {MAX_FEATURES}")
     check_like("weight_scale", weight_scale, weight.shape[:1], torch.float32, x, "x")
     if bias is not None:
         _check_floats("bias", bias, x)
@@ -121,38 +117,3 @@ def _quantize_rows(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
     scale = torch.where(largest < math.inf, scale, math.nan)
     codes = (values / scale).nan_to_num_(0.0).clamp_(-_TOP_CODE, _TOP_CODE).round_()
     return codes.to(torch.int8), scale
-
-
-def _multiply(codes: Tensor, weight: Tensor, sums: Tensor) -> None:
-    """Overwrite `sums` with codes @ weight.T."""
-    (rows, features), channels = codes.shape, weight.shape[0]
-    more_rows, more_features, more_channels = _padding(rows, features, channels, codes.device)
-    left = _row_major(codes, more_rows, more_features)
-    right = _row_major(weight, more_channels, more_features).T
-    if known(more_rows + more_channels == 0):
-        torch._int_mm(left, right, out=sums)
-    else:
-        sums.copy_(torch._int_mm(left, right)[:rows, :channels])
-
-
-def _padding(rows: int, features: int, channels: int, device: torch.device) -> tuple[int, int, int]:
-    """How much each size must grow for torch._int_mm to take it and get it right."""
-    if device.type == "cuda":
-        more_features, more_channels = (
-            -n % _CUDA_MULTIPLE if n else _CUDA_MULTIPLE for n in (features, channels)
-        )
-        more_rows = torch.sym_max(_CUDA_MIN_ROWS - rows, 0)  # type: ignore[no-untyped-call]
-        return more_rows, more_features, more_channels
-    # With one feature, weight.T is a single row with strides (1, 1), which oneDNN misreads.
-    return 0, int(features == 1), 0
-
-
-def _row_major(matrix: Tensor, more_rows: int, more_columns: int) -> Tensor:
-    """The matrix, padded with zeros, with strides of exactly (columns, 1).
-
-    torch._int_mm is silently wrong for an expanded operand, and for a single row with strides (1, 1).
-    That row counts as contiguous, but a view through one dimension resets its strides.
-    """
-    if not known(more_rows + more_columns == 0):
-        matrix = pad(matrix, (0, more_columns, 0, more_rows))
-    return matrix.contiguous().view(-1).view(matrix.shape)
