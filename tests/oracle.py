@@ -25,6 +25,9 @@ def attention(
     seqused_q=None,
     seqused_k=None,
     alibi_slopes=None,
+    q_descale=None,
+    k_descale=None,
+    v_descale=None,
     **options,
 ):
     """Return (out, lse) in float64 on the CPU, laid out as the package returns them."""
@@ -34,7 +37,9 @@ def attention(
     sequences = zip(_rows(q, cu_seqlens_q, seqused_q), _rows(k, cu_seqlens_k, seqused_k), strict=True)
     for index, (queries, keys) in enumerate(sequences):
         slopes = alibi_slopes[index] if alibi_slopes is not None and alibi_slopes.ndim == 2 else alibi_slopes
-        out[queries], lse[queries] = _one_sequence(q[queries], k[keys], v[keys], slopes, **options)
+        pairs = (q[queries], q_descale), (k[keys], k_descale), (v[keys], v_descale)
+        operands = (x if descale is None else _descaled(x, descale[index]) for x, descale in pairs)
+        out[queries], lse[queries] = _one_sequence(*operands, slopes, **options)
     return out, lse.transpose(-1, -2)
 
 
@@ -53,6 +58,10 @@ def relative_error(actual, expected):
     """Relative L2 error. NaN if `actual` holds one, so that no budget passes it."""
     difference = (actual.detach().cpu().double() - expected).norm()
     return 0.0 if difference == 0 else float(difference / expected.norm())
+
+
+def _descaled(x, per_key_head):
+    return x * per_key_head.cpu().double().repeat_interleave(x.shape[1] // len(per_key_head))[:, None]
 
 
 def _distance(len_q, len_k, bottom_right):

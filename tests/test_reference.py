@@ -6,13 +6,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import warploom
 from tests import oracle
+from tests.tracing import Trace, assert_identical, ints
 from warploom.interface import reference
 from warploom.interface.checks import make_problem
 from warploom.interface.reference import fused, schedule
@@ -35,10 +34,6 @@ def lengths_are(request, monkeypatch):
 def hide_lengths(monkeypatch):
     for module in (schedule, fused):
         monkeypatch.setattr(module, "on_host", lambda _: False)
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def operands(q_rows, k_rows, heads=4, key_heads=2, dim=16, v_dim=None, dtype=torch.float64):
@@ -70,24 +65,6 @@ def check(q, k, v, with_d_lse=False, **options):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
     assert actual[0].is_contiguous()
     assert actual[1].is_contiguous()
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-class Trace(TorchDispatchMode):
-    """The ops dispatched, and the size of the largest result."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops, self.largest = [], 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.ops.append(func.overloadpacket.__name__)
-        self.largest = max([self.largest, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
-        return result
 
 
 @st.composite
