@@ -1,4 +1,4 @@
-"""FlashAttention-4 on the emulator. `call` is for tests; the rest runs in the child process that it starts."""
+"""FlashAttention-4 on the emulator. `call` is for tests; the rest runs in the process that it starts."""
 
 import os
 import subprocess

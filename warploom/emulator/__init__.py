@@ -1,4 +1,4 @@
-"""Runs compiled kernels on a CPU, and checks their synchronisation. It knows PTX, and nothing of attention."""
+"""Runs compiled kernels on a CPU, and checks their synchronisation. It knows PTX and nothing of attention."""
 
 from warploom.emulator.device import Device
 from warploom.emulator.errors import (

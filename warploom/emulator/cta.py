@@ -25,7 +25,8 @@ def unflatten(number: int, shape: Dim3) -> Dim3:
 
 class Cluster:
     def __init__(self, grid: "Grid", number: int, place: int) -> None:
-        self.index, self.place = unflatten(number, grid.clusters), place
+        self.index: Dim3 = unflatten(number, grid.clusters)
+        self.place = place
         self.cancel_failed = False
         self.ctas = [Cta(grid, self, rank) for rank in range(grid.cluster_size)]
         for cta in self.ctas:
@@ -50,9 +51,9 @@ class Cta:
         self.grid, self.cluster, self.rank = grid, cluster, rank
         launch = grid.launch
         self.slot = cluster.place * grid.cluster_size + rank
-        self.index_in_cluster = unflatten(rank, launch.cluster)
+        self.index_in_cluster: Dim3 = unflatten(rank, launch.cluster)
         corners = zip(cluster.index, launch.cluster, self.index_in_cluster, strict=True)
-        self.index = tuple(corner * side + offset for corner, side, offset in corners)
+        self.index: Dim3 = tuple(corner * side + offset for corner, side, offset in corners)
         self.name = f"CTA {self.index}"
         size = grid.program.kernel.dynamic_shared_offset + launch.dynamic_shared_bytes
         self.shared = SharedMemory(size, grid.agents, grid.report)

@@ -41,7 +41,7 @@ class Device:
         self._last_written: list[Extent] = []
 
     def call(self, binary: Binary, *arguments: Any) -> None:
-        """Call a compiled function as on a GPU. Its tensors are CPU tensors, and are all that it may touch."""
+        """Call a compiled function as on a GPU. It takes CPU tensors, and may touch nothing else."""
         extents: list[Extent] = []
         converted = [_to_device(argument, extents) for argument in arguments]
         for request in runtime.catch_launches(binary, program.load(binary.ptx), converted):

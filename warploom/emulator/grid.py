@@ -9,7 +9,7 @@ import numpy as np
 
 from warploom.emulator.cta import Cluster
 from warploom.emulator.errors import Deadlock, Hazard
-from warploom.emulator.launch import Launch, check_limits, ctas_per_sm
+from warploom.emulator.launch import Dim3, Launch, check_limits, ctas_per_sm
 from warploom.emulator.memory import GlobalMemory
 from warploom.emulator.order import Agents
 from warploom.emulator.program import Program
@@ -45,10 +45,13 @@ class Grid:
         settings: Settings,
     ) -> None:
         check_limits(launch, program.kernel)
-        self.launch, self.program, self._settings = launch, program, settings
+        self.launch: Launch = launch
+        self.program, self._settings = program, settings
         self.registers = launch.allocated_registers
-        self.cluster_size = math.prod(launch.cluster)
-        self.clusters = tuple(side // part for side, part in zip(launch.grid, launch.cluster, strict=True))
+        self.cluster_size: int = math.prod(launch.cluster)
+        self.clusters: Dim3 = tuple(
+            side // part for side, part in zip(launch.grid, launch.cluster, strict=True)
+        )
         self._unstarted = iter(range(math.prod(self.clusters)))
         room = min(settings.sm_count * ctas_per_sm(launch, program.kernel), _MAX_RESIDENT_CTAS)
         self._places = max(min(room // self.cluster_size, math.prod(self.clusters)), 1)
@@ -78,7 +81,7 @@ class Grid:
         if not (hazard.warning and self._settings.allow_warnings):
             raise hazard
         warp = self._running
-        if (key := (hazard.kind, warp and warp.site)) not in self._warned:
+        if (key := (hazard.kind, warp and (warp.site.source or warp.site))) not in self._warned:
             self._warned.add(key)
             hazard.where = warp.location() if warp else ""
             self.launch.warnings.append(hazard)

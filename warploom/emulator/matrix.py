@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.emulator.errors import IllegalInstruction, Unsupported
-from warploom.emulator.memory import CHUNK, SharedMemory, cells_of
+from warploom.emulator.memory import CHUNK, Footprint, SharedMemory, footprint
 from warploom.emulator.order import Access
-from warploom.emulator.shadow import Cells
-from warploom.emulator.values import UNSIGNED, Array, DType, value_table
+from warploom.emulator.values import U8, Array, DType, widen
 
 K_BYTES = 32  # every dense MMA takes this much of K
 _SWIZZLE_BYTES = {0: 0, 1: 128, 2: 64, 3: 32}
@@ -25,19 +24,21 @@ def swizzle(addresses: Array, width: int) -> Array:
 class Layout(NamedTuple):
     """Where a (rows, K) operand lies."""
 
-    elements: Array  # (rows, K) indices of elements
-    cells: Cells  # of the shadow
-    start: int
-    end: int
+    chunks: Array  # (rows, 2) indices of 16-byte chunks; or (K, chunks across the rows) if MN-major
+    mn_major: bool
     dtype: DType
+    span: tuple[int, int]
+    covered: Footprint
 
     def note_read(self, shared: SharedMemory, access: Access) -> None:
-        shared.check(self.start, self.end)
-        shared.shadow.read(self.cells, access)
+        shared.check(*self.span)
+        shadow, cells = shared.shadow_of(self.covered)
+        shadow.read(cells, access)
 
-    def values(self, shared: SharedMemory, rows: slice = slice(None)) -> Array:
-        codes = shared.data.view(UNSIGNED[8 * self.dtype.itemsize]).take(self.elements[rows])
-        return value_table(self.dtype).take(codes)
+    def values(self, shared: SharedMemory) -> Array:
+        raw = shared.table(U8, CHUNK).take(self.chunks, axis=0)
+        values = widen(raw.reshape(len(raw), -1), self.dtype)
+        return values.T if self.mn_major else values
 
 
 @lru_cache(maxsize=2048)
@@ -48,18 +49,18 @@ def layout(descriptor: int, rows: int, dtype: DType, mn_major: bool, tcgen05: bo
         raise Unsupported(f"the matrix descriptor {descriptor:#018x} sets bits that are not modelled")
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width, size = _SWIZZLE_BYTES[descriptor >> 62], dtype.itemsize
-    row, k = np.ogrid[:rows, : K_BYTES // size]
     if mn_major:
-        byte = row * size
+        if rows * size % CHUNK:
+            raise IllegalInstruction(f"an MN-major operand of {rows} 8-bit rows does not fill 16-byte chunks")
+        k, byte = np.ogrid[: K_BYTES // size, : rows * size : CHUNK]
         if width:
             offsets = byte // width * leading + byte % width + k % 8 * width + k // 8 * stride
         else:
-            offsets = byte // CHUNK * stride + byte % CHUNK + k % 8 * CHUNK + k // 8 * leading
-    elif width:
-        offsets = row // 8 * stride + row % 8 * width + k * size
+            offsets = byte // CHUNK * stride + k % 8 * CHUNK + k // 8 * leading
     else:
-        offsets = row // 8 * stride + row % 8 * CHUNK + k * size // CHUNK * leading + k * size % CHUNK
-    addresses = swizzle(start + offsets, width)
-    chunks = np.unique(addresses // CHUNK)
-    span = int(chunks[0]) * CHUNK, int(chunks[-1] + 1) * CHUNK
-    return Layout(addresses // size, cells_of(chunks, CHUNK), *span, dtype)
+        row, byte = np.ogrid[:rows, :K_BYTES:CHUNK]
+        within_group = row % 8 * width + byte if width else row % 8 * CHUNK + byte // CHUNK * leading
+        offsets = row // 8 * stride + within_group
+    chunks = swizzle(start + offsets, width) // CHUNK
+    span = int(chunks.min()) * CHUNK, int(chunks.max() + 1) * CHUNK
+    return Layout(chunks, mn_major, dtype, span, footprint(np.unique(chunks), CHUNK))

@@ -101,13 +101,13 @@ class WarpOrder:
         self.leader = agents.get((key, "leader"), name)
         self._own = (self.lanes.index, self.leader.index)
         self._clocks = np.stack([agents.new_clock()] * 2)
+        self._by_role: list[Array] = list(self._clocks)  # views
         self._fenced_release: Array | None = None
         self._relaxed_reads: Array | None = None
         self.tensor_visible = agents.new_clock()[TENSOR]
 
     def clock(self, alone: bool) -> Array:
-        clock: Array = self._clocks[_LEADER if alone else _EVERY_LANE]
-        return clock
+        return self._by_role[alone]
 
     def tick(self, site: Statement, alone: bool = False) -> tuple[Agent, int]:
         agent = self.leader if alone else self.lanes
@@ -121,10 +121,10 @@ class WarpOrder:
     def access(self, site: Statement, lanes: Array, atomic: bool = False) -> Access:
         alone = len(lanes) == 1
         agent, time = self.tick(site, alone)
-        return Access(agent, time, self.clock(alone), None, lanes, self._own, atomic)
+        return Access(agent, time, self._by_role[alone], None, lanes, self._own, atomic)
 
     def release(self, alone: bool) -> Array:
-        clock: Array = self._clocks[_LEADER].copy()
+        clock = self._by_role[_LEADER].copy()
         if not alone:
             clock[FORMAL, self.lanes.index] = self.lanes.time
         return clock

@@ -1,6 +1,6 @@
 """A kernel decoded for execution: one closure for each statement, and the layout of a warp's registers."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -59,7 +59,7 @@ class Program:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.statements = kernel, kernel.statements
         # Constants and special registers get slots too, so that an instruction reads all operands alike.
-        self._slots: dict[Hashable, int] = {}
+        self._slots: dict[str, int] = {}
         self._initial: list[Array] = []
         self._specials: list[tuple[int, _Special, DType]] = []
         self._poison = {bits: poison(bits) for bits in (1, 8, 16, 32, 64, 128)}
@@ -82,7 +82,7 @@ class Program:
         return registers
 
     def slot(self, operand: Operand, dtype: DType) -> int:
-        key = operand.name if isinstance(operand, Register) else (type(operand), repr(operand), dtype)
+        key = operand.name if isinstance(operand, Register) else f"{operand!r} as {dtype.char}"
         if key not in self._slots:
             self._initial.append(self._first_value(operand, dtype))
             self._slots[key] = len(self._initial) - 1

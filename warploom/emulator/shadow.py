@@ -1,5 +1,6 @@
 """Shadow memory: who last wrote and read each cell, checked against each new access."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +36,11 @@ class Shadow:
         report: Callable[[Hazard], None],
         track_reads: bool = True,
     ) -> None:
-        self._space, self._shape, self._agents, self._report = space, shape, agents, report
+        self._space, self._agents, self._report = space, agents, report
         self._track_reads = track_reads
         self._writes = np.zeros(shape, np.int64)  # time, then agent
         self._writer_lanes = np.zeros(shape, np.uint8)
-        self._reads: dict[Agent, Array] = {}
+        self._reads: dict[Agent, Array] = defaultdict(lambda: np.zeros(shape, np.int32))
         self._last_reads: dict[Agent, int] = {}
 
     def note(self, cells: Cells, access: Access, write: bool) -> bool:
@@ -51,8 +52,6 @@ class Shadow:
     def read(self, cells: Cells, access: Access) -> None:
         self._check_writes(cells, access, "read")
         if self._track_reads:
-            if access.agent not in self._reads:
-                self._reads[access.agent] = np.zeros(self._shape, np.int32)
             self._reads[access.agent][cells] = self._last_reads[access.agent] = access.time
 
     def write(self, cells: Cells, access: Access) -> bool:
@@ -65,6 +64,17 @@ class Shadow:
         else:
             self._writer_lanes[cells] = 0 if access.lanes is None else access.lanes[:, None]
         return unordered
+
+    def refine(self, coarse: "Shadow", cells: slice) -> None:
+        """Take over what a shadow of larger cells knows of these."""
+        ratio = len(self._writes) // len(coarse._writes)
+        own = slice(cells.start * ratio, cells.stop * ratio)
+        self._writes[own] = coarse._writes[cells].repeat(ratio)
+        self._writer_lanes[own] = coarse._writer_lanes[cells].repeat(ratio)
+        for reader, times in coarse._reads.items():
+            if time := int(times[cells].max()):
+                self._reads[reader][own] = times[cells].repeat(ratio)
+                self._last_reads[reader] = max(time, self._last_reads.get(reader, 0))
 
     def stamp(self, cells: Cells, agent: Agent, time: int) -> None:
         self._writes[cells] = time << _AGENT_BITS | agent.index
@@ -100,10 +110,10 @@ class Shadow:
         if self._space == TENSOR_MEMORY and access.fenced is not None:
             known = np.minimum(known, access.fenced)
         for reader, last in self._last_reads.items():
-            if last > known.item(reader.index) and reader.index not in access.own:
+            if last > (covered := known.item(reader.index)) and reader.index not in access.own:
                 times = self._reads[reader][cells]
                 time = times.item(times.argmax())  # quicker than max() on so few
-                if time > known.item(reader.index):
+                if time > covered:
                     self._conflict(access, "write", reader, time, "read")
 
     def _conflict(self, access: Access, verb: str, other: Agent, time: int, other_verb: str) -> None:

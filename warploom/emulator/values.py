@@ -32,6 +32,8 @@ TYPES: dict[str, DType] = {"pred": PRED, **BITS, **INTEGERS, **FLOATS}
 # Memory and registers start as this byte: a NaN in every float format, and a wild address.
 POISON = 0xFF
 
+_HALF_WORD = np.array(16, U32)
+
 
 def poison(bits: int) -> Array:
     if bits == 1:
@@ -53,8 +55,16 @@ def is_uniform(values: Array) -> bool:
     return raw.startswith(raw[values.itemsize :])
 
 
+def widen(raw: Array, dtype: DType) -> Array:
+    """The float32 values of the narrow floats that lie along the last axis. A cast would be slower."""
+    if dtype is BF16:
+        bits = raw.view(U16).astype(U32)
+        bits <<= _HALF_WORD
+        return bits.view(F32)
+    return _value_table(dtype).take(raw.view(UNSIGNED[8 * dtype.itemsize]))
+
+
 @cache
-def value_table(dtype: DType) -> Array:
-    """The float32 value of every code of a narrow float type. A lookup is quicker than a cast."""
+def _value_table(dtype: DType) -> Array:
     with np.errstate(invalid="ignore"):
         return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(F32)

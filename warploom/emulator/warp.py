@@ -10,10 +10,11 @@ from warploom.emulator.errors import EmulatorError, IllegalInstruction
 from warploom.emulator.order import Access, WarpOrder
 from warploom.emulator.ptx import Statement
 from warploom.emulator.queues import Queue
-from warploom.emulator.values import ALL_LANES, LANES, WARP_SIZE, Array, DType, is_uniform
+from warploom.emulator.values import ALL_LANES, LANES, U64, WARP_SIZE, Array, DType, is_uniform
 
 if TYPE_CHECKING:
     from warploom.emulator.cta import Cta
+    from warploom.emulator.grid import Grid
 
 
 class Wait(NamedTuple):
@@ -57,11 +58,14 @@ class Path:
 
 class Warp:
     def __init__(self, cta: "Cta", index: int, threads: int) -> None:
-        self.cta, self.grid, self.index = cta, cta.grid, index
+        self.cta: Cta = cta
+        self.grid: Grid = cta.grid
+        self.index = index
         self.program = self.grid.program
         self.name = f"warp {index} of {cta.name}"
         self.order = WarpOrder(self.grid.agents, (cta.slot, index), self.name)
         # A register's array is never changed in place, so a copy of a register is a reference.
+        # A 64-bit register is contiguous, so that it can be held, and read, as 64 float32 halves.
         self.registers: list[Any] = self.program.new_registers(self)
         self.paths = [Path(0, threads > LANES)]
         self.pc = 0
@@ -102,6 +106,7 @@ class Warp:
 
     def write(self, slot: int, value: Array) -> None:
         if self.mask is not None:
+            value = value if len(value) == WARP_SIZE else value.view(U64)
             mask = self.mask if value.ndim == 1 else self.mask[:, None]
             value = np.where(mask, value, self.read(slot, value.dtype))
         self.registers[slot] = value
@@ -138,7 +143,10 @@ class Warp:
         return np.logical_or.reduce(others) if others else ~_EVERY_LANE
 
     def can_run(self) -> bool:
-        return any(path.wait is None or path.wait.ready() for path in self.paths)
+        for path in self.paths:  # noqa: SIM110  (a generator would double the cost of every scheduling step)
+            if path.wait is None or path.wait.ready():
+                return True
+        return False
 
     def run(self, turns: int) -> bool:
         """Run until the warp blocks or exits, or has signalled `turns` times. False if it did nothing new."""
@@ -165,8 +173,9 @@ class Warp:
         for path in self.paths:
             if path.wait is not None and path.wait.ready():
                 self.wake(path)
-        if len(self.paths) > 1:
-            self._merge_paths()
+        if len(self.paths) == 1:
+            return self.paths[0] if self.paths[0].wait is None else None
+        self._merge_paths()
         ready = [path for path in self.paths if path.wait is None]
         if len(ready) < 2:
             return ready[0] if ready else None

@@ -32,8 +32,12 @@ def compile_c(source: Path) -> Path:
 @cache
 def _workspace() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="warploom-")), os.getpid()
-    # A forked child that exits must leave its parent's files alone.
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child that exits must leave its parent's files alone
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

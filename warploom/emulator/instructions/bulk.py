@@ -1,4 +1,4 @@
-"""The bulk copy engine (TMA): linear and tensor copies, reductions, their groups, and edits of tensor maps."""
+"""TMA, the bulk copy engine: linear and tensor copies, reductions, their groups, and tensor-map edits."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

@@ -12,6 +12,7 @@ from warploom.emulator.instructions.floating import flush, round_to
 from warploom.emulator.memory import OFFSET_MASK, RANK_SHIFT, SHARED_WINDOW
 from warploom.emulator.ptx import Vector
 from warploom.emulator.values import (
+    ALL_LANES,
     BF16,
     E4M3,
     E5M2,
@@ -20,6 +21,7 @@ from warploom.emulator.values import (
     F64,
     FLOATS,
     INTEGERS,
+    NO_LANES,
     PRED,
     TYPES,
     U32,
@@ -55,7 +57,7 @@ def _round_pair(dtype: DType, high: Array, low: Array) -> Array:
 def _unpack(value: Array, dtype: DType) -> list[Array]:
     flat = value.ravel().view(dtype)
     count = len(flat) // WARP_SIZE
-    return [flat[index::count] for index in range(count)]
+    return [flat[index::count].copy() for index in range(count)]
 
 
 @decodes("mov")
@@ -87,10 +89,10 @@ def move(instruction: Instruction) -> Operation:
     def pack_words(warp: Warp) -> None:
         pairs = np.empty(2 * WARP_SIZE, F32)
         pairs[_LOW], pairs[_HIGH] = warp.read(source, F32), warp.read(sources[1], F32)
-        warp.write(target, pairs.view(U64))
+        warp.write(target, pairs)
 
     def unpack_words(warp: Warp) -> None:
-        pairs = warp.read(source, U64).ravel().view(F32)
+        pairs = warp.read(source, F32)
         warp.write(target, pairs[_LOW])
         warp.write(targets[1], pairs[_HIGH])
 
@@ -99,10 +101,15 @@ def move(instruction: Instruction) -> Operation:
     return pack if len(sources) > 1 else unpack if len(targets) > 1 else copy
 
 
+def _selected(a: Array, b: Array, chosen: Array) -> Array:
+    lanes = chosen.tobytes()
+    return a.copy() if lanes == ALL_LANES else b.copy() if lanes == NO_LANES else np.where(chosen, a, b)
+
+
 @decodes("selp")
 def select(instruction: Instruction) -> Operation:
     dtype = instruction.choose(TYPES)
-    return lanewise(instruction, lambda a, b, chosen: np.where(chosen, a, b), [dtype, dtype, PRED])
+    return lanewise(instruction, _selected, [dtype, dtype, PRED])
 
 
 @decodes("cvt")

@@ -8,6 +8,7 @@ import numpy as np
 from warploom.emulator.decode import Instruction, decodes, lanewise
 from warploom.emulator.errors import Unsupported
 from warploom.emulator.instructions import integer
+from warploom.emulator.ptx import Register
 from warploom.emulator.values import (
     BF16,
     BITS,
@@ -79,6 +80,11 @@ def _operation(instruction: Instruction, make: Callable[[DType], Function], arit
         raise Unsupported(".ftz is modelled only for f32")
     plain = make(element)
     function: Function = (lambda *xs: flush(plain(*map(flush, xs)))) if flushes else plain
+
+    if name == "f32x2":
+        if not all(isinstance(operand, Register) for operand in instruction.operands):
+            raise Unsupported("f32x2 is modelled only on registers")
+        return lanewise(instruction, function, [F32] * arity)  # on all 64 halves at once
 
     def on_pairs(*xs: Array) -> Array:
         return function(*[x.ravel().view(element) for x in xs]).view(register)

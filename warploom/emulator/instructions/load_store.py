@@ -43,11 +43,11 @@ class _Transfer:
             raise Unsupported("accesses wider than 16 bytes are not modelled")
 
     def table(self, block: Block) -> Array:
-        return block.data.view(self.dtype).reshape(-1, len(self.slots))
+        return block.table(self.dtype, len(self.slots))
 
 
 def _count(warp: Warp, block: Block, size: int, write: bool) -> None:
-    if isinstance(block, Allocation):
+    if type(block) is Allocation:
         if write:
             warp.grid.launch.global_bytes_written += size
         else:
@@ -77,7 +77,7 @@ def load(instruction: Instruction) -> Operation:
     address = instruction.address(1)
 
     def deliver(warp: Warp, values: Array) -> None:
-        columns = values.T.astype(transfer.register_type) if transfer.narrow else values.T
+        columns = values.T.astype(transfer.register_type, order="C") if transfer.narrow else values.T.copy()
         for index, slot in enumerate(transfer.slots):
             warp.write_active(slot, columns[index])
 
@@ -117,7 +117,7 @@ def store(instruction: Instruction) -> Operation:
         rows = block.rows(addresses, transfer.size)
         table, access = transfer.table(block), warp.access(atomic=bool(transfer.ordering))
         values = np.array([warp.active(slot, source_type) for slot in transfer.slots], transfer.dtype).T
-        if isinstance(block, Allocation):
+        if type(block) is Allocation:
             access = access._replace(unchanged=(table[rows] == values).all(axis=1))
         block.note(rows, transfer.size, access, write=True)
         _count(warp, block, transfer.size * len(rows), write=True)
@@ -144,7 +144,7 @@ def atomic(instruction: Instruction) -> Operation:
 
     def run(warp: Warp) -> Signal:
         block, addresses = pointer.resolve(warp)
-        rows, table = block.rows(addresses, size), block.data.view(dtype).reshape(-1, len(sources))
+        rows, table = block.rows(addresses, size), block.table(dtype, len(sources))
         if returns:
             _acquire(warp, block, addresses, ordering in ("acquire", "acq_rel"))
         unordered = block.note(rows, size, warp.access(atomic=True), write=True)
@@ -156,7 +156,7 @@ def atomic(instruction: Instruction) -> Operation:
         for lane, row in enumerate(rows.tolist()):
             old[lane] = table[row]
             table[row] = combine(old[lane], operands[lane])
-        for slot, column in zip(targets, old.T, strict=False):
+        for slot, column in zip(targets, old.T.copy(), strict=False):
             warp.write_active(slot, column)
         if dtype is not F32:
             _release(warp, block, addresses, ordering in ("release", "acq_rel"))
@@ -181,7 +181,7 @@ def move_matrices(instruction: Instruction) -> Operation:
 
     def run(warp: Warp) -> None:
         block, addresses = pointer.resolve(warp)
-        rows, table = block.rows(addresses[: 8 * count], CHUNK), block.data.reshape(-1, CHUNK)
+        rows, table = block.rows(addresses[: 8 * count], CHUNK), block.table(U8, CHUNK)
         block.note(rows, CHUNK, warp.order.access(warp.site, owners), stores)
         if stores:
             table[rows] = (

@@ -6,7 +6,7 @@ from warploom.emulator.barriers import MBarrier
 from warploom.emulator.decode import Instruction, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, Unsupported
 from warploom.emulator.instructions.addressing import SHARED_SPACES, Pointer
-from warploom.emulator.memory import cells_of
+from warploom.emulator.memory import footprint
 from warploom.emulator.ptx import Immediate
 from warploom.emulator.values import LANES, U32, is_uniform
 from warploom.emulator.warp import YIELD, Operation, Signal, Warp
@@ -45,7 +45,8 @@ def initialise(instruction: Instruction) -> Operation:
         else:
             cta.shared.note(rows, _SIZE, access, write=True)
         live = agents.live_barrier
-        cta.shared.shadow.stamp(cells_of(rows, _SIZE), live, live.tick(warp.site))
+        shadow, cells = cta.shared.shadow_of(footprint(rows, _SIZE))
+        shadow.stamp(cells, live, live.tick(warp.site))
         for offset, count in made.items():
             agent = agents.get((cta.slot, "mbarrier", offset), f"the mbarrier at {offset:#x} of {cta.name}")
             cta.mbarriers[offset] = MBarrier(

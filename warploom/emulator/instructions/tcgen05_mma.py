@@ -27,10 +27,9 @@ from warploom.emulator.values import (
     U16,
     U32,
     U64,
-    UNSIGNED,
     Array,
     DType,
-    value_table,
+    widen,
 )
 from warploom.emulator.warp import YIELD, Operation, Signal, Warp
 
@@ -156,7 +155,10 @@ class _Mma:
             b_values = shape.sign * np.concatenate([b.values(cta.shared) for cta in ctas]).T
             for read_a, elements, data in parts:
                 product = placement.spread(read_a() @ b_values)
-                data[elements] = product + data[elements] if keeps else product
+                if keeps:
+                    data[elements] += product
+                else:
+                    data[elements] = product
 
         queue.push(finish, warp.site)
 
@@ -176,8 +178,7 @@ class _Mma:
         access = tensor_access(warp, queue, shared_read.time, ())
         access.clock[CAUSAL, queue.agent.index] = access.time  # in order in practice, but by no rule
         memory.shadow.read(cells, access)
-        codes = UNSIGNED[8 * shape.a_type.itemsize]
-        return lambda: value_table(shape.a_type).take(memory.data[elements].copy().view(codes))
+        return lambda: widen(memory.data[elements], shape.a_type)
 
 
 @decodes("tcgen05.mma")

@@ -27,12 +27,13 @@ from warploom.emulator.values import (
     UNSIGNED,
     Array,
     DType,
-    value_table,
+    widen,
 )
 from warploom.emulator.warp import Operation, Warp
 
 _INPUTS = {"f16": F16, "bf16": BF16, "e4m3": E4M3, "e5m2": E5M2}
 _ROWS, _WARP_ROWS = 64, 16
+_ROWS_OF_WARP = [slice(first, first + _WARP_ROWS) for first in range(0, _ROWS, _WARP_ROWS)]
 
 
 class _Unit:
@@ -66,15 +67,16 @@ class _Accumulator:
         self.time = 0
         self.fences_at_last_read = -1
         self.stand_ins = tuple([_Result(self, index) for index in range(columns // 2)])
-        self._registers: Array | None = None
+        self._registers: list[Array] | None = None
 
-    def registers(self) -> Array:
+    def registers(self) -> list[Array]:
         if self.time > self.unit.retired:
             site = self.unit.queue.agent.sites[self.time]
             self.unit.report(f"this reads an accumulator of the wgmma at {site}, which is still in flight")
         if self._registers is None:
             assert self.values is not None
-            self._registers = self.values.reshape(-1).take(_accumulator_order(self.values.shape[1]))
+            self.stand_ins = ()  # the chain is over, and without this cycle it is freed at once
+            self._registers = list(self.values.take(_accumulator_order(self.values.shape[1])))
         self.fences_at_last_read = self.unit.fences
         return self._registers
 
@@ -87,7 +89,7 @@ class _Result:
         self.accumulator, self.index = accumulator, index
 
     def view(self, dtype: DType) -> Array:
-        register: Array = self.accumulator.registers()[self.index]
+        register = self.accumulator.registers()[self.index]
         return register if dtype is F32 else register.view(dtype)
 
 
@@ -144,19 +146,22 @@ def _check_fenced(unit: _Unit, slots: list[int]) -> None:
 def _accumulator(unit: _Unit, slots: list[int], keeps: bool) -> _Accumulator:
     warp, columns = unit.warp, 2 * len(slots)
     contents = operator.itemgetter(*slots)(warp.registers)
+    start = None
     if isinstance(contents[0], _Result):
         chain = contents[0].accumulator
+        untouched = len(chain.stand_ins) == len(slots) and all(map(operator.is_, contents, chain.stand_ins))
         if chain.time > unit.retired:
-            if len(chain.stand_ins) == len(slots) and all(map(operator.is_, contents, chain.stand_ins)):
+            if untouched:
                 return chain
             unit.report("this wgmma shares registers with one of another shape that is still in flight")
         if chain.fences_at_last_read == unit.fences:
             unit.report(
                 "no wgmma.fence lies between a read of its accumulator and this wgmma", kind="wgmma-fence"
             )
-    _check_fenced(unit, slots if keeps else [])
-    start = None
-    if keeps:
+        if untouched:
+            start, chain.stand_ins = chain.values, ()
+    _check_fenced(unit, slots if keeps and start is None else [])
+    if keeps and start is None:
         start = np.empty(_WARP_ROWS * columns, F32)
         start[_accumulator_order(columns)] = [warp.read(slot, F32) for slot in slots]
         start = start.reshape(_WARP_ROWS, columns)
@@ -174,7 +179,7 @@ def _take_operand(unit: _Unit, slots: list[int], dtype: DType, time: int) -> Arr
         registers[slot] = _Operand(unit, word, time)
     unit.held.append((time, slots, tuple(registers[slot] for slot in slots), unit.warp.site))
     codes = np.array(words).view(UNSIGNED[8 * dtype.itemsize]).take(_operand_order(4 // dtype.itemsize))
-    return value_table(dtype).take(codes)
+    return widen(codes, dtype)
 
 
 @decodes("wgmma.mma_async")
@@ -216,10 +221,10 @@ def multiply(instruction: Instruction) -> Operation:
             a.note_read(shared, access)
         warp.cta.async_users[unit.queue.agent] = time, False
         warp.grid.launch.mma_flops += 2 * _WARP_ROWS * columns * depth
-        rows = slice(warp.index % 4 * _WARP_ROWS, (warp.index % 4 + 1) * _WARP_ROWS)
+        rows = _ROWS_OF_WARP[warp.index % 4]
 
         def finish() -> None:
-            product = (a_values if a_in_registers else a.values(shared, rows)) @ b.values(shared).T
+            product = (a_values if a_in_registers else a.values(shared)[rows]) @ b.values(shared).T
             if sign < 0:
                 product = -product
             accumulator.values = product + accumulator.values if keeps else product
