@@ -110,6 +110,13 @@ def check_buffer(
         raise ValueError(f"{name} is an expanded view: its elements share memory and cannot be written")
 
 
+def check_float(name: str, tensor: Tensor, shape: Sequence[int], q: Tensor) -> None:
+    """Check a tensor that may have any floating-point dtype."""
+    check_tensor(name, tensor, q)
+    check_dtype(name, tensor.dtype, _FLOATS)
+    check_like(name, tensor, shape, tensor.dtype, q)
+
+
 def check_tensor(name: str, tensor: Any, like: Tensor | None = None, like_name: str = "q") -> None:
     """Check for an ordinary tensor, on the device of `like` if that is given."""
     if not isinstance(tensor, Tensor):

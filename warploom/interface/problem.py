@@ -1,6 +1,6 @@
 """An attention call after its arguments are checked: what every path computes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,3 +78,21 @@ class Problem(NamedTuple):
     def differentiable(self) -> tuple[Tensor, ...]:
         """The inputs that can have a gradient."""
         return (self.q, self.k, self.v) if self.sink is None else (self.q, self.k, self.v, self.sink)
+
+
+def save(ctx: Any, problem: Problem, out: Tensor, lse: Tensor) -> None:
+    """Keep what the backward needs in an autograd context.
+
+    Every tensor goes through `save_for_backward`, so that checkpointing can free it and an in-place edit
+    is noticed.
+    """
+    q, k, v, batch, q_lengths, k_lengths, *options, slopes, sink, _ = problem
+    ctx.save_for_backward(out, lse, q, k, v, slopes, sink, *q_lengths, *k_lengths)
+    ctx.batch, ctx.options = batch, options
+    ctx.set_materialize_grads(False)
+
+
+def restore(ctx: Any) -> tuple[Problem, Tensor, Tensor]:
+    out, lse, q, k, v, slopes, sink, *lengths = ctx.saved_tensors
+    fields = q, k, v, ctx.batch, Lengths(*lengths[:2]), Lengths(*lengths[2:]), *ctx.options, slopes, sink
+    return Problem(*fields), out, lse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from warploom.interface.problem import Lengths, Problem
+from warploom.interface.problem import Problem, restore, save
 from warploom.interface.reference import fused, tiled
 from warploom.interface.reference.sequences import batched, locate, on_host
 from warploom.interface.reference.tiled import Gradients, Upstream
@@ -71,24 +71,12 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, problem: Problem, *differentiable: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = _forward(problem)
-        # Every tensor goes through save_for_backward, so that checkpointing can free it and an
-        # in-place edit is noticed.
-        tensors = {name: x for name, x in problem._asdict().items() if isinstance(x, Tensor)}
-        ctx.save_for_backward(out, lse, *problem.q_lengths, *problem.k_lengths, *tensors.values())
-        ctx.names = list(tensors)
-        ctx.options = {n: x for n, x in problem._asdict().items() if not isinstance(x, Tensor | Lengths)}
-        ctx.set_materialize_grads(False)
+        save(ctx, problem, out, lse)
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, q_offsets, q_used, k_offsets, k_used, *tensors = ctx.saved_tensors
-        problem = Problem(
-            q_lengths=Lengths(q_offsets, q_used),
-            k_lengths=Lengths(k_offsets, k_used),
-            **dict(zip(ctx.names, tensors, strict=True)),
-            **ctx.options,
-        )
+        problem, out, lse = restore(ctx)
         gradients = backward(problem, out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse)
         return None, *gradients[: len(problem.differentiable)]

@@ -1,0 +1,137 @@
+"""The public attention calls. docs/attention.md gives their meaning in full."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.interface import dispatch, launch, reference
+from warploom.interface.autograd import KernelAttention, wants_determinism
+from warploom.interface.checks import Window, check_buffer, check_flag, check_hint, make_problem
+from warploom.interface.layouts import deliver
+from warploom.interface.problem import Problem
+from warploom.interface.targets import target_of
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = True,
+    window_size: Window = (-1, -1),
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """Attention over (batch, length, heads, dim) tensors. Returns `out`, or `(out, lse)` with `return_lse`.
+
+    Row i sees key j when `i + offset - left <= j <= i + offset + right`, where `window_size` is
+    (left, right), `causal` sets right to 0, and the offset is `len_k - len_q` if `bottom_right`, else 0.
+    k and v may have fewer heads than q. A row that sees no key gives 0, with an LSE of -inf.
+    """
+    problem = make_problem(
+        q,
+        k,
+        v,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        bottom_right=bottom_right,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        learnable_sink=learnable_sink,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
+    return _attend(problem, deterministic, return_lse, out)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Attention over sequences of different lengths, with the options of `flash_attn_func`.
+
+    A side with `cu_seqlens` is packed as (tokens, heads, dim); one without is (batch, length, heads, dim).
+    `seqused` counts the rows of each sequence that are in use. The others have no effect, and give 0.
+    The maximum lengths are hints, which change no result.
+    """
+    check_hint("max_seqlen_q", max_seqlen_q)
+    check_hint("max_seqlen_k", max_seqlen_k)
+    problem = make_problem(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, **options)
+    return _attend(problem, deterministic, return_lse, out)
+
+
+def _attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tensor | None) -> Any:
+    deterministic, return_lse = check_flag("deterministic", deterministic), check_flag("return_lse", return_lse)
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in problem.differentiable)
+    if buffer is not None:
+        check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
+        if needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
+            raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
+    target = dispatch.route(problem)
+    if target is None:
+        out, lse = reference.attention(problem, return_lse)
+    elif needs_gradient:
+        out, lse = KernelAttention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
+    else:
+        out, lse = launch.forward(problem, target, buffer)
+    out = deliver(out, buffer)
+    return (out, lse) if return_lse else out
+
+
+class Explanation(NamedTuple):
+    """Either the kernels' names, or the reason for the reference path."""
+
+    kernel: str | None = None
+    backward_kernel: str | None = None
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"the kernel {self.kernel}" if self.kernel else f"the reference path: {self.reason}"
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Explanation:
+    """Say which kernel a call would use, or why none. It takes either call's options, and compiles nothing."""
+    problem = make_problem(q, k, v, **options)
+    target = target_of(q)
+    if target is None:
+        return Explanation(reason=f"q is on {q.device}, which is not a GPU that warploom has kernels for")
+    if reason := "there are no queries or no keys" if dispatch.is_empty(problem) else dispatch.obstacle(problem):
+        return Explanation(reason=reason)
+    ordered = wants_determinism(check_flag("deterministic", deterministic))
+    forward = dispatch.spec_for("forward", problem, target.arch)
+    return Explanation(forward.name, dispatch.spec_for("backward", problem, target.arch, ordered).name)

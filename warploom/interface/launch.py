@@ -1,0 +1,123 @@
+"""Calls the kernels: allocates what they write, and lays out their arguments. No buffer is cleared here."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.interface.dispatch import spec_for
+from warploom.interface.layouts import batched, readable, writable
+from warploom.interface.problem import Problem
+from warploom.interface.targets import Target
+from warploom.kernels.spec import KernelSpec, most_blocks, plan_ints
+
+_DENSE = (None,) * 4
+
+
+class Buffers(NamedTuple):
+    """Where the caller would like the gradients."""
+
+    dq: Tensor | None = None
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+
+
+def forward(problem: Problem, target: Target, buffer: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return out, which is `buffer` if the kernel could write it, and the LSE."""
+    q, spec = problem.q, spec_for("forward", problem, target.arch)
+    out = writable(buffer, q, problem.out_shape, (q, problem.k, problem.v))
+    lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    plan = None if spec.static_schedule else _plan(spec, problem, q, spec.config.tile_q)
+    target.function(spec)(*_call(problem, target, batched(out), lse), plan)
+    return out, lse
+
+
+def backward(
+    problem: Problem,
+    target: Target,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    deterministic: bool,
+    buffers: Buffers,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    q, k, v, sink = problem.q, problem.k, problem.v, problem.sink
+    spec = spec_for("backward", problem, target.arch, deterministic)
+    inputs = q, k, v, out, d_out
+    dq, dk, dv = (writable(buffer, x, x.shape, inputs) for buffer, x in zip(buffers, (q, k, v), strict=True))
+    sink_terms = None if sink is None else torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    target.function(spec)(
+        *_call(problem, target, readable(out.to(q.dtype)), lse.float()),
+        readable(d_out.to(q.dtype)),
+        *map(batched, (dq, dk, dv)),
+        *(_absent(q.device, torch.float32, 3) if x is None else _by_head(x.float()) for x in (d_lse, sink_terms)),
+        *_scratch(spec, problem),
+    )
+    if sink is None or sink_terms is None:
+        return dq, dk, dv, None
+    return dq, dk, dv, _by_head(sink_terms).sum((0, 2)).to(sink.dtype)
+
+
+def _scratch_blocks(spec: KernelSpec, batch: int, shape: tuple[int, ...]) -> int:
+    """How many query blocks each head has in the backward's scratch. `shape` is q's."""
+    rows, tile = shape[-3], spec.config.tile_q
+    if len(shape) == 3:
+        return most_blocks(rows, batch, tile)
+    return batch * -(-rows // tile)
+
+
+def _scratch(spec: KernelSpec, problem: Problem) -> tuple[Tensor | None, ...]:
+    q, (tile_q, tile_k, _) = problem.q, spec.config
+    blocks = q.shape[-2], _scratch_blocks(spec, problem.batch, q.shape)
+    return (
+        torch.empty((*blocks, 2 * tile_q), dtype=torch.float32, device=q.device),
+        torch.empty((*blocks, tile_q * spec.qk_dim), dtype=torch.float32, device=q.device),
+        torch.empty(blocks, dtype=torch.int32, device=q.device) if spec.deterministic else None,
+        _plan(spec, problem, q, tile_q) if spec.ragged else None,
+        _plan(spec, problem, problem.k, tile_k),
+    )
+
+
+def _plan(spec: KernelSpec, problem: Problem, own: Tensor, tile: int) -> Tensor:
+    blocks = most_blocks(own.shape[:-2].numel(), problem.batch, tile) if spec.ragged else 0
+    return torch.empty(plan_ints(blocks), dtype=torch.int32, device=own.device)
+
+
+def _call(problem: Problem, target: Target, out: Tensor, lse: Tensor) -> tuple[Any, ...]:
+    """The arguments that both passes start with."""
+    q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
+    device, slopes, sink = q.device, problem.alibi_slopes, problem.sink
+    lengths: tuple[Tensor | None, ...] = _DENSE
+    if problem.ragged:
+        absent = _absent(device, torch.int32, 1)
+        lengths = tuple(absent if x is None else x for x in (*problem.q_lengths, *problem.k_lengths))
+    everything = q.shape[1] + k.shape[1]
+    return (
+        q,
+        k,
+        v,
+        out,
+        _by_head(lse),
+        *lengths,
+        problem.scale,
+        problem.softcap,
+        everything if problem.left is None else min(problem.left, everything),
+        everything if problem.right is None else min(problem.right, everything),
+        None if slopes is None else slopes.float(),
+        _absent(device, torch.float32, 1) if sink is None else sink.float().contiguous(),
+        problem.batch,
+        target.sm_count,
+    )
+
+
+def _by_head(rows: Tensor) -> Tensor:
+    """A value for each row, as (batch, heads, length)."""
+    return rows if rows.ndim == 3 else rows.unsqueeze(0)
+
+
+@cache
+def _absent(device: torch.device, dtype: torch.dtype, rank: int) -> Tensor:
+    """An empty tensor tells a kernel that an optional argument was not given."""
+    return torch.empty((0,) * rank, dtype=dtype, device=device)

@@ -1,0 +1,57 @@
+"""Which tensors TMA can read and write where they lie."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes
+_MAX_STRIDE = 2**40
+
+
+def is_mappable(x: Tensor) -> bool:
+    if x.data_ptr() % _ALIGNMENT or x.is_neg():
+        return False
+    if x.is_contiguous():
+        return True
+    *outer, inner = x.stride()
+    steps = [step * x.element_size() for step, side in zip(outer, x.shape, strict=False) if side > 1]
+    return inner == 1 and all(step % _ALIGNMENT == 0 and step < _MAX_STRIDE for step in steps)
+
+
+def readable(x: Tensor) -> Tensor:
+    """The tensor as (batch, length, heads, dim), copied only if TMA cannot read it."""
+    # `contiguous` would keep a misaligned pointer.
+    return batched(x if is_mappable(x) else x.clone(memory_format=torch.contiguous_format))
+
+
+def batched(x: Tensor) -> Tensor:
+    return x if x.ndim == 4 else x.unsqueeze(0)
+
+
+def writable(buffer: Tensor | None, like: Tensor, shape: tuple[int, ...], others: Iterable[Tensor]) -> Tensor:
+    """The caller's buffer if a kernel can write it while it uses `others`, or else a new tensor."""
+    if buffer is not None and is_mappable(buffer) and not any(overlap(buffer, other) for other in others):
+        return buffer
+    return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
+def deliver(result: Tensor, buffer: Tensor | None) -> Tensor:
+    """The result, in the caller's buffer if there is one."""
+    if buffer is None:
+        return result
+    if result is buffer:
+        torch.autograd.graph.increment_version(buffer)  # autograd cannot see a kernel's writes
+        return buffer
+    return buffer.copy_(result)
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the ranges of memory that two tensors span meet."""
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((side - 1) * step for side, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

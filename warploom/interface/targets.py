@@ -1,0 +1,74 @@
+"""Where kernels run: the tensors' own GPU, or the emulated one of an `emulate` block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warploom.kernels.spec import KernelSpec
+
+if TYPE_CHECKING:
+    from warploom.emulator import Device
+    from warploom.native.binary import Binary
+
+_ARCHITECTURES = {(9, 0): "sm90"}
+
+
+class Target(NamedTuple):
+    arch: str
+    sm_count: int
+    function: Callable[[KernelSpec], Callable[..., None]]
+    strict: bool = False  # a fall to the reference path is an error
+
+
+_emulated: ContextVar[Target | None] = ContextVar("warploom emulated target", default=None)
+
+
+def target_of(tensor: Tensor) -> Target | None:
+    """None if the tensor's device has no kernels."""
+    if tensor.is_cuda:
+        return _gpu(tensor.get_device())
+    return _emulated.get() if tensor.is_cpu else None
+
+
+def compiled(spec: KernelSpec) -> "Binary":
+    from warploom.kernels import cache as kernel_cache  # the reference path does without it
+
+    return kernel_cache.get(spec)
+
+
+@cache
+def _gpu(index: int) -> Target | None:
+    properties = torch.cuda.get_device_properties(index)
+    arch = None if torch.version.hip else _ARCHITECTURES.get((properties.major, properties.minor))
+    return None if arch is None else Target(arch, properties.multi_processor_count, _gpu_function)
+
+
+@cache
+def _gpu_function(spec: KernelSpec) -> Callable[..., None]:
+    from warploom.native import gpu
+
+    return gpu.load(compiled(spec))
+
+
+@contextmanager
+def emulate(arch: str, *, seed: int = 0, schedule: str = "random", sm_count: int = 2) -> Iterator["Device"]:
+    """Run the kernels for `arch` on CPU tensors, under a sanitizer. `device.launches` records what ran.
+
+    `seed` picks the order of the warps. Copies and MMAs finish by `schedule`: at "random" times, "early"
+    (at once) or "late" (when nothing else can go on). A call that no kernel takes is an error.
+    """
+    from warploom.emulator import Device
+
+    if arch not in _ARCHITECTURES.values():
+        raise ValueError(f"arch must be one of {tuple(_ARCHITECTURES.values())}, not {arch!r}")
+    device = Device(arch, seed=seed, schedule=schedule, sm_count=sm_count)
+    token = _emulated.set(Target(arch, device.sm_count, lambda spec: partial(device.call, compiled(spec)), True))
+    try:
+        yield device
+    finally:
+        _emulated.reset(token)

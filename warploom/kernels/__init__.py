@@ -1,0 +1,1 @@
+"""The CuTe DSL kernels, and what compiles and stores them. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""The run-time arguments of an attention call, as launchers and kernels see them."""
+
+from typing import Any, NamedTuple
+
+from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
+
+from warploom.kernels.common.tracing import least, select
+from warploom.kernels.spec import KernelSpec
+
+VECTOR = 8  # 16-bit elements in 16 bytes
+
+
+def element_type(spec: KernelSpec) -> Any:
+    return {"bfloat16": BFloat16, "float16": Float16}[spec.dtype]
+
+
+def by_rows(tensor: cute.Tensor) -> cute.Tensor:
+    """View (batch, length, heads, dim) as (length, dim, heads, batch). The interface has checked alignment."""
+
+    def stride(axis: int) -> Int64:
+        # The stride of an axis of one element can be anything.
+        return cute.assume(select(tensor.shape[axis] == 1, VECTOR, Int64(tensor.stride[axis])), divby=VECTOR)
+
+    batch, length, heads, dim = tensor.shape
+    layout = cute.make_layout((length, dim, heads, batch), stride=(stride(1), 1, stride(2), stride(0)))
+    return cute.make_tensor(tensor.iterator, layout)
+
+
+def batch_entry(batch_extent: Int32, sequence: Int32) -> Int32:
+    """Where a sequence lies on a tensor's batch axis. A packed tensor has one entry for all."""
+    return least(sequence, batch_extent - 1)
+
+
+class Lengths(NamedTuple):
+    """Both are None in a dense kernel. In a ragged one, an empty tensor stands for an absent one."""
+
+    offsets: cute.Tensor | None
+    used: cute.Tensor | None
+
+
+class Options(NamedTuple):
+    scale: Float32
+    softcap: Float32
+    left: Int32  # an unbounded side is wide enough to hide nothing
+    right: Int32
+    slopes: cute.Tensor | None  # (batch, heads)
+    sinks: cute.Tensor  # (heads,), or empty
+
+
+class Call(NamedTuple):
+    """q, k, v and out are viewed `by_rows`. The LSE is (batch, heads, length)."""
+
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+    out: cute.Tensor
+    lse: cute.Tensor
+    q_lengths: Lengths
+    k_lengths: Lengths
+    options: Options
+    batch: Int32
+    sm_count: Int32

@@ -1,0 +1,90 @@
+"""A ring of buffers between a producer and its consumers, guarded by two mbarriers for each stage."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from warploom.kernels.common.tracing import Record, at_caller, select, variables
+
+
+def elected_arrive(barrier: cute.Pointer) -> None:
+    """One arrival for the whole warp."""
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive(barrier)
+
+
+class Channel(Record):
+    """A producer calls `acquire`, fills the stage, and `publish`es it. A consumer calls `wait` and `release`.
+
+    Arrivals are counted in warps. Each thread has its own cursor, so each role moves through the ring alone.
+    """
+
+    def __init__(self, smem: Any, stages: int, consumer_warps: int, producer_warps: int = 1) -> None:
+        self.stages, self._producers, self._consumers = stages, producer_warps, consumer_warps
+        self._barriers = smem.allocate_array(Int64, 2 * stages)
+        self._cursor = variables(Uint32, 1, 0)  # counts two laps, one for each parity
+        self._counts_freely = stages & (stages - 1) == 0
+
+    def initialise(self) -> None:
+        """For one thread, before the CTA's first barrier."""
+        for stage in range(self.stages):
+            cute.arch.mbarrier_init(self._barriers + stage, self._producers)
+            cute.arch.mbarrier_init(self._barriers + self.stages + stage, self._consumers)
+
+    @property
+    def stage(self) -> Int32:
+        return Int32(self._cursor[0] % self.stages)
+
+    @property
+    def full(self) -> cute.Pointer:
+        return self._barriers + self.stage
+
+    @property
+    def empty(self) -> cute.Pointer:
+        return self._barriers + self.stages + self.stage
+
+    @property
+    def _parity(self) -> Int32:
+        return Int32(self._cursor[0] // self.stages & 1)
+
+    def advance(self) -> None:
+        following = self._cursor[0] + 1
+        self._cursor[0] = following if self._counts_freely else select(following == 2 * self.stages, 0, following)
+
+    @at_caller
+    def acquire(self) -> None:
+        cute.arch.mbarrier_wait(self.empty, self._parity ^ 1)
+
+    @at_caller
+    def publish(self, after_stores: bool = True) -> None:
+        """`after_stores`: the warp's lanes have written the stage, so they must meet first."""
+        if after_stores:
+            cute.arch.sync_warp()
+        elected_arrive(self.full)
+        self.advance()
+
+    @at_caller
+    def wait(self) -> None:
+        cute.arch.mbarrier_wait(self.full, self._parity)
+
+    @at_caller
+    def release(self, after_loads: bool = False) -> None:
+        """`after_loads`: the warp's lanes have read the stage themselves, and not only through an MMA."""
+        if after_loads:
+            cute.arch.sync_warp()
+        elected_arrive(self.empty)
+        self.advance()
+
+
+@cute.jit
+def _initialise(parts: tuple) -> None:
+    if cute.arch.thread_idx()[0] == 0:
+        for part in parts:
+            part.initialise()
+        cute.arch.mbarrier_init_fence()
+
+
+def initialise_together(*parts: Any) -> None:
+    """Set up the barriers of these channels, for every warp of the CTA."""
+    _initialise(parts)
+    cute.arch.sync_threads()

@@ -1,0 +1,61 @@
+"""One thread's share of a tile of fp32 values, by rows and columns, whatever MMA made it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+
+from warploom.kernels.common.tracing import Record, greatest, least, quotient
+
+
+class Fragment(Record):
+    """A thread holds runs of `run` adjacent columns. The `lanes` lanes that share its rows take turns."""
+
+    def __init__(
+        self,
+        values: cute.Tensor,
+        layout: cute.Layout,
+        first_row: Int32,
+        first_column: Int32,
+        row_offsets: Sequence[int] = (0,),
+        run: int = 1,
+        lanes: int = 1,
+    ) -> None:
+        self.values = values  # in the order that the MMA wants
+        self._grid = cute.make_tensor(values.iterator, layout)
+        self.first_row, self.first_column = first_row, first_column  # of this thread, in the tile
+        self.row_offsets, self.height, self.width = row_offsets, len(row_offsets), cute.size(layout, mode=[1])
+        self.run, self.lanes = run, lanes
+
+    def __getitem__(self, position: tuple[int, int]) -> Float32:
+        return self._grid[position]
+
+    def __setitem__(self, position: tuple[int, int], value: Float32) -> None:
+        self._grid[position] = value
+
+    def row(self, index: int) -> cute.Tensor:
+        return self._grid[index, None]
+
+    def positions(self) -> Iterator[tuple[int, int]]:
+        return ((row, column) for row in range(self.height) for column in range(self.width))
+
+    def column_offset(self, column: int) -> int:
+        return column // self.run * self.run * self.lanes + column % self.run
+
+    def columns_before(self, offset: Int32) -> Int32:
+        """How many of the thread's columns lie less than `offset` past its first."""
+        if self.lanes == 1:
+            return offset
+        offset, period = greatest(offset, 0), self.run * self.lanes
+        return quotient(offset, period) * self.run + least(offset & period - 1, self.run)
+
+    def across_lanes(self, value: Float32, combine: Callable[[Any, Any], Any]) -> Float32:
+        """Combine one value from each lane that shares a row."""
+        for step in range(self.lanes.bit_length() - 1):
+            value = combine(value, cute.arch.shuffle_sync_bfly(value, offset=1 << step))
+        return value
+
+    def rounded(self, dtype: Any) -> cute.Tensor:
+        narrow = cute.make_rmem_tensor_like(self.values, dtype)
+        narrow.store(self.values.load().to(dtype))
+        return narrow

@@ -1,0 +1,125 @@
+"""From products of queries and keys to logits, and the online softmax over them. All is in base 2."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+
+from warploom.kernels.common.call import Options
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.tracing import Record, select, variables
+from warploom.kernels.spec import KernelSpec
+
+LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
+_LOWEST = -3.4028234663852886e38
+
+
+def exp2(x: Any) -> Any:
+    return cute.math.exp2(x, fastmath=True)
+
+
+def _rounded_product(a: Float32, b: Float32) -> Float32:
+    """A product that ptxas may not fuse into the subtraction of the maximum, which was taken from it."""
+    return cute.arch.inline_ptx(
+        "mul.rn.f32 {$w0}, {$r0}, {$r1};", write_only_types=[Float32], read_only_args=[a, b], has_side_effects=False
+    )
+
+
+class Logits(Record):
+    """After `transform`, a score's logit is `score * factor`. The factor is positive, or None for 1.
+
+    A plain score stays as it is: its scale rides on the multiply-add that subtracts the row's maximum.
+    """
+
+    def __init__(self, spec: KernelSpec, options: Options) -> None:
+        self._spec, self._options = spec, options
+        self._to_tanh = options.scale / options.softcap if spec.softcap else None
+        self._to_logit = (options.softcap if spec.softcap else options.scale) * LOG2_E
+        self.factor = None if spec.prescale or spec.alibi else self._to_logit
+
+    def slope(self, sequence: Int32, head: Int32) -> Float32 | None:
+        return self._options.slopes[sequence, head] * -LOG2_E if self._spec.alibi else None
+
+    def cap(self, scores: Fragment) -> None:
+        if self._spec.softcap:
+            for at in scores.positions():
+                scores[at] = cute.math.tanh(scores[at] * self._to_tanh, fastmath=True)
+
+    def bias(self, scores: Fragment, slope: Float32 | None, corner_distance: Int32) -> None:
+        """`corner_distance` is how far the tile's first column lies past the diagonal in its first row."""
+        if self.factor is not None:
+            return
+        own_distance = corner_distance + scores.first_column - scores.first_row
+        distances = [Float32(own_distance - offset) for offset in scores.row_offsets]
+        for row, column in scores.positions():
+            if slope is None:
+                scores[row, column] = _rounded_product(scores[row, column], self._to_logit)
+            else:
+                penalty = slope * cute.math.abs(distances[row] + scores.column_offset(column))
+                scores[row, column] = cute.math.fma(scores[row, column], self._to_logit, penalty)
+
+    def transform(self, scores: Fragment, slope: Float32 | None, corner_distance: Int32) -> None:
+        self.cap(scores)
+        self.bias(scores, slope, corner_distance)
+
+    def minus(self, score: Float32, shift: Float32) -> Float32:
+        """The logit, less `shift`."""
+        return score - shift if self.factor is None else cute.math.fma(score, self.factor, -shift)
+
+
+def _tree(values: Sequence[Float32], combine: Callable[[Any, Any], Any], chains: int = 2) -> Float32:
+    """Combine in interleaved chains, so that no instruction waits for the one before it."""
+    partial = list(values[:chains])
+    for index, value in enumerate(values[chains:]):
+        partial[index % chains] = combine(partial[index % chains], value)
+    return partial[0] if chains == 1 else _tree(partial, combine, 1)
+
+
+class OnlineSoftmax(Record):
+    """Each row's running maximum and sum (Milakov and Gimelshein, 2018).
+
+    The maximum starts at the lowest finite number and not at -inf. A row with no key so far then has
+    weights of 0 with no special case, and no real logit is lower.
+    """
+
+    def __init__(self, logits: Logits, rows: int) -> None:
+        self.logits = logits
+        self.maximum = variables(Float32, rows, _LOWEST)
+        self.total = variables(Float32, rows, 0.0)  # over this thread's columns only
+        self.decay = variables(Float32, rows, 1.0)  # what the last tile did to the earlier weights
+
+    def update(self, scores: Fragment) -> None:
+        """Replace the scores by their weights."""
+        for row in range(scores.height):
+            columns = [scores[row, column] for column in range(scores.width)]
+            top = scores.across_lanes(_tree(columns, cute.arch.fmax), cute.arch.fmax)
+            top = cute.arch.fmax(self.maximum[row], top if self.logits.factor is None else top * self.logits.factor)
+            self.decay[row], self.maximum[row] = exp2(self.maximum[row] - top), top
+            weights = [exp2(self.logits.minus(score, top)) for score in columns]
+            self.total[row] = cute.math.fma(self.total[row], self.decay[row], _tree(weights, operator.add))
+            for column, weight in enumerate(weights):
+                scores[row, column] = weight
+
+    def rescale(self, out: Fragment) -> None:
+        for row in range(out.height):
+            out.row(row).store(out.row(row).load() * self.decay[row])
+
+    def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32]:
+        """What to multiply the row's output by, and its LSE. A sink of -inf is no sink."""
+        total, sink = like.across_lanes(self.total[row], operator.add), sink * LOG2_E
+        top = cute.arch.fmax(self.maximum[row], sink)
+        decay = exp2(self.maximum[row] - top)
+        total = cute.math.fma(total, decay, exp2(sink - top))
+        lse = (top + cute.math.log2(total, fastmath=True)) * LN_2
+        return select(total == 0.0, 0.0, decay * cute.arch.rcp_approx(total)), lse
+
+
+@cute.jit
+def sink_of(options: Options, head: Int32) -> Float32:
+    sink = Float32(-math.inf)
+    if cute.size(options.sinks) > 0:
+        sink = options.sinks[head]
+    return sink

@@ -1,0 +1,240 @@
+"""Tiles in shared memory, and the copies between them and (length, dim, heads, batch) tensors."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from warploom.kernels.common.call import VECTOR, batch_entry
+from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, greatest, quotient, variables
+
+_PATTERN_BYTES = 1024  # a swizzle repeats after at most this much
+
+
+class TileShape(NamedTuple):
+    """A tile is cut into panels of columns. A panel's rows are one swizzle wide, and lie end to end."""
+
+    rows: int
+    columns: int
+    panel: int  # 64 or 32 columns
+
+    @property
+    def panels(self) -> int:
+        return self.columns // self.panel
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    def swizzle(self) -> Any:
+        return cute.make_swizzle((self.panel // VECTOR).bit_length() - 1, 4, 3)
+
+    def layout(self, stages: int) -> cute.Layout:
+        """(rows, columns, stages)."""
+        shape = self.rows, (self.panel, self.panels), stages
+        return cute.make_layout(shape, stride=(self.panel, (1, self.rows * self.panel), self.size))
+
+    def at(self, pointer: cute.Pointer, stages: int = 1) -> cute.Tensor:
+        return cute.make_tensor(cute.recast_ptr(pointer, self.swizzle()), self.layout(stages))
+
+
+def panel_width(*extents: int) -> int:
+    """The widest panel that cuts all of these evenly."""
+    return 64 if all(extent % 64 == 0 for extent in extents) else 32
+
+
+def allocate(smem: Any, dtype: Any, elements: int) -> cute.Pointer:
+    return smem.allocate_array(dtype, elements, byte_alignment=_PATTERN_BYTES)
+
+
+def transposed(tile: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+
+
+class Place(NamedTuple):
+    """Where a tile starts, and how many of its rows belong to its sequence."""
+
+    row: Int32
+    head: Int32
+    sequence: Int32
+    rows: Int32
+    column: Int32 = 0
+
+
+class Mapped(NamedTuple):
+    """A tensor with its tensor map, whose box is one panel."""
+
+    atom: Any
+    coordinates: cute.Tensor
+    tensor: cute.Tensor
+
+    @staticmethod
+    def of(tensor: cute.Tensor, box: TileShape, store: bool = False) -> "Mapped":
+        op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
+        panel = cute.make_layout((box.rows, box.panel), stride=(box.panel, 1))
+        layout = cute.make_composed_layout(box.swizzle(), 0, panel)
+        atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, layout, (box.rows, box.panel))
+        return Mapped(atom, coordinates, tensor)
+
+    def prefetch(self) -> None:
+        cpasync.prefetch_descriptor(self.atom)
+
+    def entry(self, place: Place) -> Int32:
+        return batch_entry(self.tensor.shape[3], place.sequence)
+
+    def partition(self, tile: cute.Tensor, panel: int, place: Place) -> tuple[cute.Tensor, cute.Tensor]:
+        """A (rows, columns) tile and its place in the tensor, each as (box, panels)."""
+        box = cute.size(tile, mode=[0]), panel
+        matrix = cute.domain_offset((place.row, place.column), self.coordinates[None, None, place.head, self.entry(place)])
+        near, far = (cute.group_modes(cute.local_tile(x, box, (0, None)), 0, 2) for x in (tile, matrix))
+        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), near, far)
+
+
+class Stream(Channel):
+    """A channel whose stages are tiles of one tensor, loaded by TMA.
+
+    TMA fills in zeros only past the end of the whole tensor. Past the end of a ragged sequence lie other
+    rows, and a NaN there would survive a weight of 0. With `scrub`, the loader clears those rows.
+    """
+
+    def __init__(
+        self,
+        smem: Any,
+        source: Mapped,
+        shape: TileShape,
+        buffer: cute.Pointer,
+        stages: int,
+        consumer_warps: int,
+        scrub: bool = False,
+    ) -> None:
+        super().__init__(smem, stages, consumer_warps)
+        self.source, self.shape, self.buffer, self._scrub = source, shape, buffer, scrub
+        self.tiles = shape.at(buffer, stages)
+        if scrub:
+            self._landed, self._landings = smem.allocate_array(Int64, 1), variables(Int32, 1, 0)
+
+    def initialise(self) -> None:
+        super().initialise()
+        self.source.prefetch()
+        if self._scrub:
+            cute.arch.mbarrier_init(self._landed, 1)
+
+    @property
+    def tile(self) -> cute.Tensor:
+        return self.tiles[None, None, self.stage]
+
+    @at_caller
+    def load(self, place: Place, rider: "Rider | None" = None) -> None:
+        """For a whole warp. A rider's bytes complete together with the tile's."""
+        self.acquire()
+        if self._scrub:
+            _load_maybe_partial(self, place, rider)
+        else:
+            self.copy(place, rider, self.full)
+            self.advance()
+
+    def copy(self, place: Place, rider: "Rider | None", barrier: cute.Pointer) -> None:
+        size = self.shape.size * self.buffer.dtype.width // 8 + (rider.size if rider else 0)
+        near, far = self.source.partition(self.tile, self.shape.panel, place)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
+            if rider:
+                rider.copy(self.stage, barrier)
+        for panel in range(self.shape.panels):
+            cute.copy(self.source.atom, far[None, panel], near[None, panel], tma_bar_ptr=barrier)
+
+    def copy_and_scrub(self, place: Place, rider: "Rider | None") -> None:
+        self.copy(place, rider, self._landed)
+        cute.arch.mbarrier_wait(self._landed, self._landings[0] & 1)
+        self._landings[0] += 1
+        _clear_rows(self, greatest(place.rows, 0))
+        cute.arch.fence_view_async_shared()
+        self.publish()
+
+
+@cute.jit
+def _load_maybe_partial(stream: Stream, place: Place, rider: Any) -> None:
+    if place.rows < stream.shape.rows:
+        stream.copy_and_scrub(place, rider)
+    else:
+        stream.copy(place, rider, stream.full)
+        stream.advance()
+
+
+@cute.jit
+def _clear_rows(stream: Stream, first: Int32) -> None:
+    """The swizzle keeps each 16 bytes in their row, so in a panel the last rows are one span."""
+    shape, zeros = stream.shape, variables(stream.buffer.dtype, VECTOR, 0.0)
+    per_row = shape.panel // VECTOR
+    layout = cute.make_layout((VECTOR, shape.rows * per_row, shape.panels, stream.stages))
+    vectors = cute.make_tensor(stream.buffer, layout)
+    for vector in cutlass.range(first * per_row + cute.arch.lane_idx(), shape.rows * per_row, WARP_SIZE, unroll=1):
+        for panel in cutlass.range_constexpr(shape.panels):
+            cute.autovec_copy(zeros, vectors[None, vector, panel, stream.stage])
+
+
+class Rider(Record):
+    """A contiguous piece of global memory that travels with a tile, into a buffer with the same stages."""
+
+    def __init__(self, source: cute.Tensor, stages: cute.Tensor) -> None:
+        self._source, self._stages = source, stages
+        self.size = cute.size(source) * source.element_type.width // 8
+
+    def copy(self, stage: Int32, barrier: cute.Pointer) -> None:
+        target = self._stages[None, stage].iterator
+        cute.arch.inline_ptx(
+            "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes "
+            f"[{{$r0}}], [{{$r1}}], {self.size}, [{{$r2}}];",
+            read_only_args=[target.toint(), self._source.iterator.toint(), barrier.toint()],
+        )
+
+
+@at_caller
+def store_slab(target: Mapped, slab: cute.Tensor, panel: int, place: Place, ragged: bool) -> None:
+    """A warp sends the rows that it has just written to shared memory. `wait_for_slabs` frees them."""
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
+    if ragged:
+        _store_maybe_partial(_Slab(target, slab, panel), place)
+    else:
+        _store_whole(_Slab(target, slab, panel), place)
+
+
+@at_caller
+def wait_for_slabs() -> None:
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+    cute.arch.sync_warp()
+
+
+class _Slab(Record):
+    def __init__(self, target: Mapped, tile: cute.Tensor, panel: int) -> None:
+        self.target, self.tile, self.panel = target, tile, panel
+        self.rows, self.columns = (cute.size(tile, mode=[mode]) for mode in range(2))
+
+
+def _store_whole(slab: _Slab, place: Place) -> None:
+    near, far = slab.target.partition(slab.tile, slab.panel, place)
+    with cute.arch.elect_one():
+        for panel in range(slab.columns // slab.panel):
+            cute.copy(slab.target.atom, near[None, panel], far[None, panel])
+        cute.arch.cp_async_bulk_commit_group()
+
+
+@cute.jit
+def _store_maybe_partial(slab: _Slab, place: Place) -> None:
+    """TMA would write past the end of the sequence, so the lanes copy a partial slab themselves."""
+    if place.rows >= slab.rows:
+        _store_whole(slab, place)
+    else:
+        matrix = slab.target.tensor[None, None, place.head, slab.target.entry(place)]
+        per_row = slab.columns // VECTOR
+        for vector in cutlass.range(cute.arch.lane_idx(), place.rows * per_row, WARP_SIZE, unroll=1):
+            row = quotient(vector, per_row)
+            piece = vector - row * per_row
+            far_piece = quotient(place.column, VECTOR) + piece
+            if far_piece * VECTOR < matrix.shape[1]:
+                values = cute.make_rmem_tensor(VECTOR, matrix.element_type)
+                cute.autovec_copy(cute.local_tile(slab.tile[row, None], (VECTOR,), (piece,)), values)
+                cute.autovec_copy(values, cute.local_tile(matrix[place.row + row, None], (VECTOR,), (far_piece,)))

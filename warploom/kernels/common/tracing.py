@@ -1,0 +1,82 @@
+"""Helpers for writing against the DSL's tracer."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
+
+import cutlass
+from cutlass import Int32, Uint32, cute
+from cutlass._mlir import ir
+from cutlass._mlir_helpers.op import loc_transform
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+WARP_SIZE = 32
+
+
+class Record:
+    """An object that the DSL's loops and branches leave alone.
+
+    The DSL loses changes to an object's fields in a run-time loop. So a record's fields never change
+    once it is built, and what must change lives in a register tensor.
+    """
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[Any]) -> Self:
+        return self
+
+
+def at_caller(function: Function) -> Function:
+    """Give a helper's instructions the line of its caller, which is what a sanitizer's report should name."""
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        with loc_transform(lambda _: ir.Location.file(caller.f_code.co_filename, caller.f_lineno, 0)):
+            return function(*args, **kwargs)
+
+    return cast(Function, traced)
+
+
+def variables(dtype: Any, count: int, value: Any) -> cute.Tensor:
+    """Registers that a run-time loop may change."""
+    tensor = cute.make_rmem_tensor(count, dtype)
+    tensor.fill(value)
+    return tensor
+
+
+def select(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen if condition else otherwise`, without a branch, for traced values and plain ones."""
+    if isinstance(condition, bool):
+        return chosen if condition else otherwise
+    dtype = next((type(x) for x in (chosen, otherwise) if not isinstance(x, int | float)), Int32)
+    return dtype(cutlass.select_(condition, dtype(chosen), dtype(otherwise)))
+
+
+def least(a: Any, b: Any) -> Any:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else cutlass.min(Int32(a), Int32(b))
+
+
+def greatest(a: Any, b: Any) -> Any:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else cutlass.max(Int32(a), Int32(b))
+
+
+def quotient(a: Any, b: Any) -> Any:
+    """`a // b` where neither is negative. A signed division would pay to round downwards."""
+    return a // b if isinstance(a, int) and isinstance(b, int) else Int32(Uint32(a) // Uint32(b))
+
+
+def ceil_quotient(a: Any, b: Any) -> Any:
+    return quotient(a + (b - 1), b)
+
+
+def thread_index() -> Int32:
+    return cute.arch.thread_idx()[0]
+
+
+def warp_index() -> Int32:
+    """The same in all lanes, and known to be: ptxas then keeps what follows from it in uniform registers."""
+    return cute.arch.make_warp_uniform(quotient(thread_index(), WARP_SIZE))

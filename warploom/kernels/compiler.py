@@ -1,0 +1,82 @@
+"""Compiles a spec with the DSL. The entry point here fixes the arguments that the interface passes."""
+
+import importlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, cute
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+from warploom.kernels.common.call import Call, Lengths, Options, by_rows, element_type
+from warploom.kernels.common.gradients import Gradients, Scratch, blocks_per_entry
+from warploom.kernels.spec import KernelSpec
+from warploom.native.binary import ENTRY, Binary
+
+_FAMILIES = {"sm90": "hopper"}
+
+
+def compile_spec(spec: KernelSpec, options: Sequence[str]) -> Binary:
+    stream = make_fake_stream(use_tvm_ffi_env_stream=True)
+    with tempfile.TemporaryDirectory() as folder:
+        target = f"--gpu-arch sm_{spec.arch.removeprefix('sm')}a"
+        flags = " ".join([*options, target, "--keep-ptx --keep-cubin --dump-dir", folder])
+        compiled = cute.compile(_Entry(spec), stream, *_arguments(spec), options=flags)
+        host_code = Path(folder, "host.o")
+        compiled.export_to_c(str(host_code), ENTRY)
+        return Binary(host_code.read_bytes(), compiled.__ptx__, compiled.__cubin__)
+
+
+def _tensor(dtype: Any, rank: int, align: int = 4, unit_stride: bool = True) -> Any:
+    shape = tuple(cute.sym_int32() for _ in range(rank))
+    strides = tuple(1 if unit_stride and axis == rank - 1 else cute.sym_int64() for axis in range(rank))
+    return make_fake_tensor(dtype, shape, strides, assumed_align=align)
+
+
+def _arguments(spec: KernelSpec) -> list[Any]:
+    """Stand-ins for the run-time arguments, in the order that `_launch` takes them apart."""
+
+    def operands(count: int) -> list[Any]:
+        return [_tensor(element_type(spec), 4, align=16) for _ in range(count)]
+
+    def per_row(count: int) -> list[Any]:
+        return [_tensor(Float32, 3, unit_stride=False) for _ in range(count)]
+
+    def plan(needed: bool) -> Any:
+        return _tensor(Int32, 1, align=16) if needed else None
+
+    lengths = [_tensor(Int32, 1) if spec.ragged else None for _ in range(4)]
+    slopes = _tensor(Float32, 2, unit_stride=False) if spec.alibi else None
+    options = [Float32(1), Float32(1), Int32(0), Int32(0), slopes, _tensor(Float32, 1)]
+    call = [*operands(4), *per_row(1), *lengths, *options, Int32(1), Int32(1)]
+    if spec.kind == "forward":
+        return [*call, plan(not spec.static_schedule)]
+    scratch = [_tensor(Float32, 3, align=16), _tensor(Float32, 3, align=16)]
+    turns = _tensor(Int32, 2) if spec.deterministic else None
+    return [*call, *operands(4), *per_row(2), *scratch, turns, plan(spec.ragged), plan(True)]
+
+
+def _launch(spec: KernelSpec, stream: CUstream, arguments: Sequence[Any]) -> None:
+    remaining = iter(arguments)
+
+    def take(count: int) -> list[Any]:
+        return [next(remaining) for _ in range(count)]
+
+    kernels = importlib.import_module(f"warploom.kernels.{_FAMILIES[spec.arch]}.{spec.kind}")
+    call = Call(*map(by_rows, take(4)), *take(1), Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(2))
+    if spec.kind == "forward":
+        kernels.launch(spec, call, *take(1), stream)
+    else:
+        gradients = Gradients(*map(by_rows, take(4)), *take(2))
+        kernels.launch(spec, call, gradients, Scratch(*take(3), blocks_per_entry(spec, call)), take(2), stream)
+
+
+class _Entry:
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
+
+    @cute.jit
+    def __call__(self, stream: CUstream, *arguments: Any) -> None:
+        _launch(self.spec, stream, arguments)

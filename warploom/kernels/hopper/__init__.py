@@ -1,0 +1,1 @@
+"""Kernels for sm_90a: H100, H200 and GH200."""

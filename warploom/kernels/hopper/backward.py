@@ -1,0 +1,321 @@
+"""Attention's backward on Hopper. The pipeline is FlashAttention-3's (Shah et al., 2024).
+
+    role            warps   takes                   gives
+    schedule        1       the plan                tiles
+    load            1       tiles                   k, v; then q, its statistics and dO for each block (TMA)
+    differentiate   8       tiles, k, v, q, dO      shares of dQ; dK and dV (TMA)
+    add_to_sums     1       tiles, shares of dQ     the sums of dQ (bulk reduction)
+
+A tile is a block of keys of one key head. It visits the query blocks that see it, for each query head of
+its group, so dK and dV are summed in registers. Scores are transposed, with keys as rows:
+
+    S = K Q'    P = exp(S - LSE)    dP = V dO'    dS = P (dP - delta)    dV += P dO    dK += dS Q    dQ = dS' K
+
+Each of the two warpgroups owns 64 keys, and multiplies by P and dS from its registers. Wide heads leave
+no room for that. Then the two *share* 64 keys: each scores half of the queries, and sums half of the columns.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, cute
+from cutlass.memory.smem import SmemAllocator
+
+from warploom.kernels import tuning
+from warploom.kernels.common import tma
+from warploom.kernels.common.call import Call, Options, element_type
+from warploom.kernels.common.channel import initialise_together
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.gradients import (
+    Gradients,
+    Scratch,
+    Shares,
+    add_to_sums,
+    block_of,
+    query_blocks,
+    surround,
+)
+from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.results import clear_if
+from warploom.kernels.common.schedule import Scheduler, Tile, Work
+from warploom.kernels.common.softmax import Logits, exp2
+from warploom.kernels.common.tma import Mapped, Rider, Stream, TileShape, transposed
+from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, select, thread_index, variables, warp_index
+from warploom.kernels.hopper import mma
+from warploom.kernels.hopper.mma import NamedBarrier
+from warploom.kernels.spec import KernelSpec
+
+_WARPGROUPS = 2
+_COMPUTE_REGISTERS, _SERVE_REGISTERS = 232, 40
+_LOAD_WARP, _SCHEDULE_WARP, _SUM_WARP = 0, 1, 2
+_BOTH_GROUPS_BARRIER = 1
+
+
+class Shapes(Record):
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
+        tile_q, tile_k, stages = spec.config
+        self.shared_keys = tile_k == mma.ROWS
+        self.split = split = _WARPGROUPS if self.shared_keys else 1
+        # The warpgroups split a share of dQ by rows if it has enough, or else by columns.
+        self.dq_by_rows, self.dq_pieces = tile_q > mma.ROWS, 2 if spec.qk_dim > 192 else 1
+        self.dq_columns = spec.qk_dim // self.dq_pieces // (1 if self.dq_by_rows else _WARPGROUPS)
+        qk_panel, v_panel = tma.panel_width(spec.qk_dim // split, self.dq_columns), tma.panel_width(spec.v_dim // split)
+        self.q, self.k = TileShape(tile_q, spec.qk_dim, qk_panel), TileShape(tile_k, spec.qk_dim, qk_panel)
+        self.d_out, self.v = TileShape(tile_q, spec.v_dim, v_panel), TileShape(tile_k, spec.v_dim, v_panel)
+        self.scores = TileShape(tile_k, tile_q, 64)
+        rest = self.k.size + self.v.size + 2 * split * self.scores.size + 2 * self.q.size // self.dq_pieces
+        self.d_out_stages = stages if tuning.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
+
+    def statistics_layout(self) -> cute.Layout:
+        """(row, LSE or delta). The four rows that a thread needs of each 16 lie together."""
+        rows = self.spec.config.tile_q
+        return cute.make_layout(((2, 4, 2, rows // 16), 2), stride=((1, 4, 2, 16), rows))
+
+    def sums_layout(self) -> cute.Layout:
+        """(row, column), in the order of the accumulators, so that a warp stores 512 adjacent bytes at once."""
+        slabs = self.spec.config.tile_q // mma.WARP_ROWS
+        shape = (8, 2, slabs), (2, 4, self.spec.qk_dim // 8)
+        return cute.make_layout(shape, stride=((16, 2, 128), (1, 4, 128 * slabs)))
+
+
+class Tensors(NamedTuple):
+    q: Mapped
+    k: Mapped
+    v: Mapped
+    d_out: Mapped
+    dk: Mapped
+    dv: Mapped
+
+
+class Pipeline(Record):
+    """What the roles share."""
+
+    def __init__(self, shapes: Shapes, tensors: Tensors, scratch: Scratch, options: Options, work: Work) -> None:
+        self.spec, self.shapes, self.tensors, self.scratch, self.options = shapes.spec, shapes, tensors, scratch, options
+        smem, spec, warps = SmemAllocator(), shapes.spec, _WARPGROUPS * mma.WARPS
+        depths = {"k": 1, "v": 1, "q": spec.config.stages, "d_out": shapes.d_out_stages}
+        buffers = {name: tma.allocate(smem, element_type(spec), n * getattr(shapes, name).size) for name, n in depths.items()}
+        # Two of each, so that one barrier for each block is enough.
+        self.d_scores, self.weights = (
+            shapes.scores.at(tma.allocate(smem, element_type(spec), 2 * shapes.scores.size), 2) if needed else None
+            for needed in (True, shapes.shared_keys)
+        )
+        self.blocks_done = variables(Int32, 1, 0)
+        statistics = cute.make_layout((2 * spec.config.tile_q, spec.config.stages))
+        self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
+        self.shares = Shares(smem, spec, shapes.dq_pieces, stages=1, producer_warps=warps)
+        self.k, self.v, self.q, self.d_out = (
+            Stream(smem, getattr(tensors, name), getattr(shapes, name), buffers[name], n, warps, scrub=spec.ragged)
+            for name, n in depths.items()
+        )
+        self.tiles = Scheduler(smem, spec, work, warps + 2)
+
+
+@cute.jit
+def load(pipe: Pipeline) -> None:
+    spec, tile_q = pipe.spec, pipe.spec.config.tile_q
+    tile = pipe.tiles.next()
+    while tile.exists:
+        pipe.k.load(tile.own_place())
+        pipe.v.load(tile.own_place())
+        blocks, first_block = query_blocks(spec, pipe.options, tile), pipe.scratch.first_block_of(spec, tile)
+        for head in cutlass.range(tile.other_head, tile.other_head + pipe.tiles.work.group, unroll=1):
+            for step in cutlass.range(blocks.count, unroll=1):
+                block = blocks.end - 1 - step
+                statistics = block_of(pipe.scratch.statistics, head, first_block + block, cute.make_layout(2 * tile_q))
+                pipe.q.load(tile.other_place(block * tile_q, head), Rider(statistics, pipe.statistics))
+                pipe.d_out.load(tile.other_place(block * tile_q, head))
+        tile = pipe.tiles.next()
+
+
+class KeyGradients(Record):
+    """One warpgroup's part of a tile."""
+
+    def __init__(self, pipe: Pipeline, tile: Tile, group: Int32) -> None:
+        self.pipe, self.tile, self.group = pipe, tile, group
+        spec, shapes = pipe.spec, pipe.shapes
+        self.key_part, self.column_part = (0, group) if shapes.shared_keys else (group, 0)
+        self.queries, first_key = spec.config.tile_q // shapes.split, self.key_part * mma.ROWS
+        self.scores, self.d_scores = (mma.accumulator(self.queries, first_key, self.column_part * self.queries) for _ in range(2))
+        self.dk, self.dv = (mma.accumulator(dim // shapes.split, first_key) for dim in (spec.qk_dim, spec.v_dim))
+        self.logits = Logits(spec, pipe.options)
+        self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS)
+
+    @cute.jit
+    def run(self) -> None:
+        pipe, blocks = self.pipe, query_blocks(self.pipe.spec, self.pipe.options, self.tile)
+        self.dk.values.fill(0.0)
+        self.dv.values.fill(0.0)
+        pipe.k.wait()
+        pipe.v.wait()
+        # For each head: the upper edge and the interior, then the lower edge. The masked loop exists once.
+        for half in cutlass.range(2 * pipe.tiles.work.group, unroll=1):
+            slope, upper = self.logits.slope(self.tile.sequence, self.tile.other_head + quotient(half, 2)), half & 1 == 0
+            top, bottom = select(upper, blocks.end, blocks.interior_first), select(upper, blocks.interior_end, blocks.first)
+            for step in cutlass.range(top - bottom, unroll=1):
+                self.step(top - 1 - step, slope, masked=True)
+            for step in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
+                self.step(bottom - 1 - step, slope, masked=False)
+        self.store()
+
+    def step(self, block: Int32, slope: Float32 | None, masked: bool) -> None:
+        pipe, dtype = self.pipe, element_type(self.pipe.spec)
+        pipe.q.wait()
+        mma.multiply(self.scores, self.own_keys(pipe.k), self.own_queries(pipe.q), accumulate=False)
+        pipe.d_out.wait()
+        mma.multiply(self.d_scores, self.own_keys(pipe.v), self.own_queries(pipe.d_out), accumulate=False)
+        self.differentiate_softmax(block * pipe.spec.config.tile_q, slope, masked)
+
+        weights, d_scores = self.scores.rounded(dtype), self.d_scores.rounded(dtype)
+        staged = self.stage(d_scores, pipe.d_scores)
+        if pipe.shapes.shared_keys:
+            weights, d_scores = self.stage(weights, pipe.weights), staged
+            self.meet()
+        mma.multiply(self.dv, weights, self.own_columns(pipe.d_out), accumulate=True)
+        if not pipe.shapes.shared_keys:
+            self.meet()
+        for piece in range(pipe.shapes.dq_pieces):
+            share = self.start_share(staged, piece)
+            if piece == 0:
+                mma.wait(pending=1)
+                pipe.d_out.release()
+                mma.multiply(self.dk, d_scores, self.own_columns(pipe.q), accumulate=True)
+            mma.wait(pending=int(piece == 0))
+            self.hand_over(share)
+        if pipe.shapes.dq_pieces == 1:
+            mma.wait()
+        pipe.q.release(after_loads=True)
+        pipe.blocks_done[0] += 1
+
+    def differentiate_softmax(self, first_query: Int32, slope: Float32 | None, masked: bool) -> None:
+        """From S and dP, which are still in flight, to P and dS."""
+        spec, tile, scores, d_scores = self.pipe.spec, self.tile, self.scores, self.d_scores
+        lse = self.read_statistic(0)
+        mma.wait(pending=1)
+        self.logits.cap(scores)
+        if spec.softcap:  # while the tanh is at hand
+            self.subtract_delta()
+            for at in scores.positions():
+                d_scores[at] *= cute.math.fma(-scores[at], scores[at], Float32(1))
+        self.logits.bias(scores, slope, tile.corner_distance(spec, first_query))
+        if masked:
+            apply_mask(scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True)
+        for row, column in scores.positions():
+            scores[row, column] = exp2(self.logits.minus(scores[row, column], lse[column]))
+        if not spec.softcap:
+            self.subtract_delta()
+        d_scores.values.store(d_scores.values.load() * scores.values.load())
+
+    def subtract_delta(self) -> None:
+        delta = self.read_statistic(1)
+        mma.wait()
+        for row, column in self.d_scores.positions():
+            self.d_scores[row, column] -= delta[column]
+
+    def read_statistic(self, which: int) -> cute.Tensor:
+        """The LSE or the delta of each of the thread's columns."""
+        pipe, values = self.pipe, cute.make_rmem_tensor(self.scores.width, Float32)
+        layout = cute.make_layout((4, 4, self.queries // 16, pipe.shapes.split, 2))
+        source = cute.make_tensor(pipe.statistics[None, pipe.q.stage].iterator, layout)
+        mine = source[None, thread_index() & 3, None, self.column_part, which]
+        cute.autovec_copy(mine, cute.make_tensor(values.iterator, cute.make_layout(mine.shape)))
+        return values
+
+    def own_keys(self, stream: Stream) -> cute.Tensor:
+        return mma.part(stream.tile, mma.ROWS, self.key_part)
+
+    def own_queries(self, stream: Stream) -> cute.Tensor:
+        return mma.part(stream.tile, self.queries, self.column_part)
+
+    def own_columns(self, stream: Stream) -> cute.Tensor:
+        return mma.part(transposed(stream.tile), stream.shape.columns // self.pipe.shapes.split, self.column_part)
+
+    def stage(self, rounded: cute.Tensor, buffers: cute.Tensor) -> cute.Tensor:
+        tile = buffers[None, None, self.pipe.blocks_done[0] & 1]
+        mma.stage(rounded, mma.part(tile, mma.ROWS, self.key_part, self.queries, self.column_part))
+        return tile
+
+    def meet(self) -> None:
+        """After this, an MMA may read what both warpgroups have staged."""
+        cute.arch.fence_view_async_shared()
+        self.both_groups.wait()
+
+    def start_share(self, d_scores: cute.Tensor, piece: int) -> Fragment:
+        shapes = self.pipe.shapes
+        rows, columns = (self.group, piece) if shapes.dq_by_rows else (0, piece * _WARPGROUPS + self.group)
+        share, keys = mma.accumulator(shapes.dq_columns), mma.part(transposed(self.pipe.k.tile), shapes.dq_columns, columns)
+        mma.multiply(share, mma.part(transposed(d_scores), mma.ROWS, rows), keys, accumulate=False)
+        return share
+
+    def hand_over(self, share: Fragment) -> None:
+        shares, shapes, steps = self.pipe.shares, self.pipe.shapes, self.pipe.shapes.dq_columns // 8
+        threads = mma.THREADS * (_WARPGROUPS if shapes.dq_by_rows else 1)
+        piece = cute.make_tensor(shares.piece, cute.make_layout((4, threads, steps, shares.size // (4 * threads * steps))))
+        mine = piece[None, thread_index() - mma.THREADS & threads - 1, None, 0 if shapes.dq_by_rows else self.group]
+        shares.acquire()
+        cute.autovec_copy(cute.make_tensor(share.values.iterator, cute.make_layout(mine.shape)), mine)
+        cute.arch.fence_view_async_shared()
+        shares.publish()
+
+    def store(self) -> None:
+        """dK and dV leave through the buffers of K and V."""
+        pipe = self.pipe
+        self.dk.values.store(self.dk.values.load() * pipe.options.scale)
+        self.both_groups.wait()  # every MMA has read K and V
+        slab = (warp_index() & mma.WARPS - 1) + self.key_part * mma.WARPS
+        place = self.tile.result_place(slab * mma.WARP_ROWS)
+        for gradient, stream, target in (self.dv, pipe.v, pipe.tensors.dv), (self.dk, pipe.k, pipe.tensors.dk):
+            for index, offset in enumerate(gradient.row_offsets if pipe.spec.ragged else ()):
+                clear_if(self.tile.first_row + gradient.first_row + offset >= self.tile.length, gradient.row(index))
+            columns = stream.shape.columns // pipe.shapes.split
+            mma.stage(gradient.rounded(element_type(pipe.spec)), mma.part(stream.tile, mma.ROWS, self.key_part, columns, self.column_part))
+            rows = mma.part(stream.tile, mma.WARP_ROWS, slab, columns, self.column_part)
+            tma.store_slab(target, rows, stream.shape.panel, place._replace(column=self.column_part * columns), pipe.spec.ragged)
+        tma.wait_for_slabs()
+        pipe.k.release()
+        pipe.v.release()
+
+
+@cute.jit
+def differentiate(pipe: Pipeline, group: Int32) -> None:
+    tile = pipe.tiles.next()
+    while tile.exists:
+        KeyGradients(pipe, tile, group).run()
+        tile = pipe.tiles.next()
+
+
+@cute.kernel
+def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Options, work: Work) -> None:
+    pipe = Pipeline(shapes, tensors, scratch, options, work)
+    initialise_together(pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.shares, pipe.tiles)
+    warp = warp_index()
+    if warp < mma.WARPS:
+        cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
+        if warp == _LOAD_WARP:
+            load(pipe)
+        if warp == _SCHEDULE_WARP:
+            pipe.tiles.run()
+        if warp == _SUM_WARP:
+            add_to_sums(pipe.shares, pipe.tiles, scratch, options)
+    else:
+        cute.arch.setmaxregister_increase(_COMPUTE_REGISTERS)
+        differentiate(pipe, quotient(warp, mma.WARPS) - 1)
+
+
+def launch(spec: KernelSpec, call: Call, gradients: Gradients, scratch: Scratch, plans: Any, stream: CUstream) -> None:
+    shapes, work = Shapes(spec), Work.of(spec, call, plans[1])
+    tensors = Tensors(
+        *map(Mapped.of, (call.q, call.k, call.v, gradients.d_out), (shapes.q, shapes.k, shapes.v, shapes.d_out)),
+        Mapped.of(gradients.dk, shapes.k._replace(rows=mma.WARP_ROWS), store=True),
+        Mapped.of(gradients.dv, shapes.v._replace(rows=mma.WARP_ROWS), store=True),
+    )
+    with surround(shapes, call, gradients, scratch, plans, stream):
+        backward(shapes, tensors, scratch, call.options, work).launch(
+            grid=work.grid(spec, call.sm_count),
+            block=[(_WARPGROUPS + 1) * mma.THREADS, 1, 1],
+            min_blocks_per_mp=1,
+            stream=stream,
+            use_pdl=True,
+        )

@@ -1,0 +1,231 @@
+"""Attention's forward on Hopper. The pipeline is FlashAttention-3's (Shah et al., 2024).
+
+    role       warps                 takes              gives
+    schedule   1                     the plan           tiles
+    load       1                     tiles              q, k, v (TMA)
+    attend     4 for each 64 rows    tiles, q, k, v     out (TMA), lse
+
+The warpgroups that attend take turns at the tensor cores, so that one's softmax runs under another's
+MMAs. Within each, the softmax of a block runs under the product of the block before with V.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
+from cutlass.memory.smem import SmemAllocator
+
+from warploom.kernels import tuning
+from warploom.kernels.common import tma
+from warploom.kernels.common.call import Call, Options, element_type
+from warploom.kernels.common.channel import initialise_together
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.plan import Side, launch_planner
+from warploom.kernels.common.results import normalise
+from warploom.kernels.common.schedule import Scheduler, Tile, Work
+from warploom.kernels.common.softmax import Logits, OnlineSoftmax
+from warploom.kernels.common.tma import Mapped, Stream, TileShape, transposed
+from warploom.kernels.common.tracing import Record, quotient, select, warp_index
+from warploom.kernels.hopper import mma
+from warploom.kernels.hopper.mma import NamedBarrier
+from warploom.kernels.spec import KernelSpec
+
+# For each number of warpgroups that attend: their registers, and those of the first, which serves them.
+_REGISTERS = {2: (240, 24), 3: (160, 32)}
+_LOAD_WARP, _SCHEDULE_WARP = 0, 1
+_FIRST_TURN_BARRIER, _FIRST_GROUP_BARRIER = 1, 4
+
+
+class Shapes(Record):
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
+        tile_q, tile_k, stages = spec.config
+        panel = tma.panel_width(spec.qk_dim, spec.v_dim)
+        self.q, self.out = TileShape(tile_q, spec.qk_dim, panel), TileShape(tile_q, spec.v_dim, panel)
+        self.k, self.v = TileShape(tile_k, spec.qk_dim, panel), TileShape(tile_k, spec.v_dim, panel)
+        self.warpgroups = tile_q // mma.ROWS
+        # With a buffer of its own for the output, the next Q loads while this tile finishes.
+        self.out_over_q = not tuning.fits(self.q.size + self.out.size + stages * (self.k.size + self.v.size))
+
+
+class Tensors(NamedTuple):
+    q: Mapped
+    k: Mapped
+    v: Mapped
+    out: Mapped
+    lse: cute.Tensor
+
+
+class Pipeline(Record):
+    """What the roles share."""
+
+    def __init__(self, shapes: Shapes, tensors: Tensors, options: Options, work: Work) -> None:
+        self.shapes, self.tensors, self.options = shapes, tensors, options
+        self.spec = spec = shapes.spec
+        smem, dtype, stages = SmemAllocator(), element_type(spec), spec.config.stages
+        q = tma.allocate(smem, dtype, max(shapes.q.size, shapes.out.size * shapes.out_over_q))
+        k, v = (tma.allocate(smem, dtype, stages * shape.size) for shape in (shapes.k, shapes.v))
+        out = q if shapes.out_over_q else tma.allocate(smem, dtype, shapes.out.size)
+        self.out = shapes.out.at(out)[None, None, 0]
+        consumers = shapes.warpgroups * mma.WARPS
+        self.q = Stream(smem, tensors.q, shapes.q, q, 1, consumers)
+        self.k = Stream(smem, tensors.k, shapes.k, k, stages, consumers)
+        # Spare rows of Q and K reach only scores that a select drops.
+        self.v = Stream(smem, tensors.v, shapes.v, v, stages, consumers, scrub=spec.ragged)
+        self.tiles = Scheduler(smem, spec, work, consumers + 1)
+
+    def key_blocks(self, tile: Tile) -> Any:
+        tile_q, tile_k, _ = self.spec.config
+        return tile.band(self.spec, self.options).blocks(tile.first_row, tile_q, tile_k)
+
+
+@cute.jit
+def load(pipe: Pipeline) -> None:
+    tile = pipe.tiles.next()
+    while tile.exists:
+        blocks, width = pipe.key_blocks(tile), pipe.spec.config.tile_k
+        keys = tile.other_place(blocks.edges_first(0) * width, tile.other_head)
+        # K goes first: Q's one buffer is the last to come free.
+        if blocks.count > 0:
+            pipe.k.load(keys)
+        pipe.q.load(tile.own_place())
+        for step in cutlass.range(1, blocks.count + 1, unroll=1):
+            values, keys = keys, tile.other_place(blocks.edges_first(step) * width, tile.other_head)
+            if step < blocks.count:
+                pipe.k.load(keys)
+            pipe.v.load(values)
+        tile = pipe.tiles.next()
+
+
+class Attention(Record):
+    """One warpgroup's 64 rows of a tile."""
+
+    def __init__(self, pipe: Pipeline, tile: Tile, group: Int32) -> None:
+        self.pipe, self.tile, self.group = pipe, tile, group
+        spec, groups = pipe.spec, pipe.shapes.warpgroups
+        self.blocks, self.q = pipe.key_blocks(tile), mma.part(pipe.q.tile, mma.ROWS, group)
+        self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS)
+        self.weights = cute.make_rmem_tensor_like(self.scores.values, element_type(spec))
+        self.out = mma.accumulator(spec.v_dim, group * mma.ROWS)
+        self.softmax = OnlineSoftmax(Logits(spec, pipe.options), self.scores.height)
+        self.slope = self.softmax.logits.slope(tile.sequence, tile.head)
+        self.my_turn = NamedBarrier(_FIRST_TURN_BARRIER + group, warpgroups=2)
+        self.next_turn = NamedBarrier(_FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), warpgroups=2)
+
+    @cute.jit
+    def run(self) -> None:
+        pipe, blocks = self.pipe, self.blocks
+        self.out.values.fill(0.0)
+        pipe.q.wait()
+        if blocks.count > 0:
+            self.first_step()
+            for step in cutlass.range(1, blocks.edges, unroll=1):
+                self.step(blocks.edges_first(step), masked=True)
+            for step in cutlass.range(cutlass.max(blocks.edges, 1), blocks.count, unroll=1):
+                self.step(blocks.edges_first(step), masked=False)
+            self.done_with_q()
+            pipe.v.wait()
+            mma.multiply(self.out, self.weights, transposed(pipe.v.tile), accumulate=True)
+            mma.wait()
+            pipe.v.release()
+        else:
+            self.done_with_q()
+        self.store()
+
+    def first_step(self) -> None:
+        self.pipe.k.wait()
+        mma.multiply(self.scores, self.q, self.pipe.k.tile, accumulate=False)
+        mma.wait()
+        self.pipe.k.release()
+        self.weigh(self.blocks.edges_first(0), masked=self.blocks.edges > 0)
+        self.weights.store(self.scores.values.load().to(self.weights.element_type))
+
+    def step(self, block: Int32, masked: bool) -> None:
+        pipe = self.pipe
+        pipe.k.wait()
+        self.my_turn.wait()
+        mma.multiply(self.scores, self.q, pipe.k.tile, accumulate=False)
+        pipe.v.wait()
+        mma.multiply(self.out, self.weights, transposed(pipe.v.tile), accumulate=True)
+        self.next_turn.arrive()
+        mma.wait(pending=1)
+        pipe.k.release()
+        self.weigh(block, masked)
+        mma.wait()
+        pipe.v.release()
+        self.weights.store(self.scores.values.load().to(self.weights.element_type))
+        self.softmax.rescale(self.out)
+
+    @cute.jit
+    def weigh(self, block: Int32, masked: Any) -> None:
+        spec, tile, first_key = self.pipe.spec, self.tile, block * self.pipe.spec.config.tile_k
+        self.softmax.logits.transform(self.scores, self.slope, tile.corner_distance(spec, first_key))
+        if masked:
+            apply_mask(self.scores, tile.band(spec, self.pipe.options), tile.first_row, first_key)
+        self.softmax.update(self.scores)
+
+    def done_with_q(self) -> None:
+        if not self.pipe.shapes.out_over_q:
+            self.pipe.q.release()
+
+    def store(self) -> None:
+        pipe, shapes = self.pipe, self.pipe.shapes
+        normalise(self.out, self.softmax, self.tile, pipe.options, pipe.tensors.lse, pipe.spec.ragged)
+        if shapes.out_over_q:
+            NamedBarrier(_FIRST_GROUP_BARRIER + self.group, warpgroups=1).wait()  # its MMAs have all read Q
+        else:
+            tma.wait_for_slabs()
+        mma.stage(self.out.rounded(element_type(pipe.spec)), mma.part(pipe.out, mma.ROWS, self.group))
+        slab = warp_index() - mma.WARPS
+        rows, place = mma.part(pipe.out, mma.WARP_ROWS, slab), self.tile.result_place(slab * mma.WARP_ROWS)
+        tma.store_slab(pipe.tensors.out, rows, shapes.out.panel, place, pipe.spec.ragged)
+        if shapes.out_over_q:
+            tma.wait_for_slabs()
+            pipe.q.release()
+
+
+@cute.jit
+def attend(pipe: Pipeline, group: Int32) -> None:
+    if group == pipe.shapes.warpgroups - 1:
+        NamedBarrier(_FIRST_TURN_BARRIER, warpgroups=2).arrive()
+    tile = pipe.tiles.next()
+    while tile.exists:
+        Attention(pipe, tile, group).run()
+        tile = pipe.tiles.next()
+    if cutlass.const_expr(not pipe.shapes.out_over_q):
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+@cute.kernel
+def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -> None:
+    pipe = Pipeline(shapes, tensors, options, work)
+    initialise_together(pipe.q, pipe.k, pipe.v, pipe.tiles)
+    attend_registers, serve_registers = _REGISTERS[pipe.shapes.warpgroups]
+    warp = warp_index()
+    if warp < mma.WARPS:
+        cute.arch.setmaxregister_decrease(serve_registers)
+        if warp == _LOAD_WARP:
+            load(pipe)
+        if warp == _SCHEDULE_WARP:
+            pipe.tiles.run()
+    else:
+        cute.arch.setmaxregister_increase(attend_registers)
+        attend(pipe, quotient(warp, mma.WARPS) - 1)
+
+
+def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
+    shapes, work = Shapes(spec), Work.of(spec, call, plan)
+    if not spec.static_schedule:
+        queries, keys = Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, call.k.shape[0])
+        launch_planner(queries, keys, call.batch, plan, spec.config.tile_q, stream)
+    sources = Mapped.of(call.q, shapes.q), Mapped.of(call.k, shapes.k), Mapped.of(call.v, shapes.v)
+    out = Mapped.of(call.out, shapes.out._replace(rows=mma.WARP_ROWS), store=True)
+    forward(shapes, Tensors(*sources, out, call.lse), call.options, work).launch(
+        grid=work.grid(spec, call.sm_count),
+        block=[(shapes.warpgroups + 1) * mma.THREADS, 1, 1],
+        min_blocks_per_mp=1,
+        stream=stream,
+        use_pdl=not spec.static_schedule,
+    )
