@@ -29,6 +29,8 @@ def arithmetic(instruction: Instruction) -> Operation:
     dtype, opcode = instruction.choose(INTEGERS), instruction.opcode
     if opcode in _UNARY:
         return lanewise(instruction, _UNARY[opcode], [dtype])
+    if opcode in ("min", "max") and dtype is S32 and instruction.take("relu"):
+        return lanewise(instruction, lambda a, b: np.maximum(_BINARY[opcode](a, b), 0), [dtype, dtype])
     if opcode in _BINARY:
         return lanewise(instruction, _BINARY[opcode], [dtype, dtype])
     half = instruction.need("lo", "hi", "wide")
