@@ -30,9 +30,8 @@ Function = Callable[..., Array]
 _PAIRS = {"f32x2": (F32, U64), "f16x2": (F16, U32), "bf16x2": (BF16, U32)}  # element, register
 _SMALLEST_NORMAL = np.finfo(F32).smallest_normal
 _SMALLEST_EXPONENT = splat(-126, F32)
-_ROUNDED: dict[str, Function] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": lambda a, b, c: a * b + c,
-}  # fmt: skip
+_NATIVE: dict[str, Function] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+_KEPT_BITS, _HALFWAY = np.array(35, U64), np.uint64(1 << 63).tobytes()  # of a float64 that becomes a float32
 _SPECIAL: dict[str, Function] = {
     "ex2": np.exp2, "lg2": np.log2, "tanh": np.tanh, "sqrt": np.sqrt, "rcp": np.reciprocal,
     "rsqrt": lambda a: 1 / np.sqrt(a),
@@ -69,6 +68,32 @@ def round_to(exact: Array, dtype: DType, mode: str) -> Array:
     error = nearest.astype(F64) - exact
     overshot = error * np.sign(exact) > 0 if mode == "rz" else error * towards < 0
     return np.where(overshot, np.nextafter(nearest, dtype.type(towards)), nearest)
+
+
+def _sticky_sum(a: Array, b: Array) -> Array:
+    """A float64 sum that is odd whenever it is inexact, so that narrowing it rounds as if only once."""
+    total = a + b
+    from_b = total - a
+    lost = (a - (total - from_b)) + (b - from_b)
+    nudge = (np.abs(lost) > 0) & (total.view(U64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, lost)), total)
+
+
+def _fused_to_nearest(a: Array, b: Array, c: Array) -> Array:
+    product, addend = a.astype(F64) * b.astype(F64), c.astype(F64)
+    total: Array = product + addend
+    if _HALFWAY in (total.view(U64) << _KEPT_BITS).tobytes():  # only then can two roundings differ from one
+        total = _sticky_sum(product, addend)
+    return total.astype(F32)
+
+
+# For float64 copies of narrower operands.
+_ROUNDED: dict[str, Function] = {
+    **_NATIVE,
+    "add": _sticky_sum,
+    "sub": lambda a, b: _sticky_sum(a, -b),
+    "fma": lambda a, b, c: _sticky_sum(a * b, c),
+}
 
 
 def _operation(instruction: Instruction, make: Callable[[DType], Function], arity: int) -> Operation:
@@ -123,9 +148,9 @@ def _rounded(instruction: Instruction) -> Operation:
         if dtype is F64 and (fused or mode != "rn"):
             raise Unsupported("f64 is modelled only unfused and rounded to nearest")
         if mode == "rn" and not fused and dtype.itemsize >= 4:
-            return exact
+            return _NATIVE[instruction.opcode]
         if mode == "rn" and dtype is F32:
-            return lambda a, b, c: (a.astype(F64) * b.astype(F64) + c.astype(F64)).astype(F32)
+            return _fused_to_nearest
         return lambda *xs: round_to(exact(*(x.astype(F64) for x in xs)), dtype, mode)
 
     return _operation(instruction, make, 2 + fused)
