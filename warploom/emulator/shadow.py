@@ -14,7 +14,7 @@ SHARED_MEMORY, GLOBAL_MEMORY, TENSOR_MEMORY = "shared memory", "global memory", 
 
 _AGENT_BITS = 16
 _AGENT_MASK = (1 << _AGENT_BITS) - 1
-_ATOMIC = 255  # in place of a lane
+_ATOMIC = 128  # added to a writer's lane
 
 
 # An index into a shadow. That of an ordinary access has one row for each lane.
@@ -59,10 +59,8 @@ class Shadow:
         unordered = self._check_writes(cells, access, "write")
         self._check_reads(cells, access)
         self.stamp(cells, access.agent, access.time)
-        if access.atomic:
-            self._writer_lanes[cells] = _ATOMIC
-        else:
-            self._writer_lanes[cells] = 0 if access.lanes is None else access.lanes[:, None]
+        lanes = 0 if access.lanes is None else access.lanes[:, None]
+        self._writer_lanes[cells] = lanes + _ATOMIC if access.atomic else lanes
         return unordered
 
     def refine(self, coarse: "Shadow", cells: slice) -> None:
@@ -93,8 +91,8 @@ class Shadow:
         writer_lanes = self._writer_lanes[cells]
         if access.lanes is not None:
             own = (writers == access.own[0]) | (writers == access.own[1])
-            late &= ~(own & (writer_lanes == access.lanes[:, None]))
-        commuting = late & (writer_lanes == _ATOMIC) & access.atomic
+            late &= ~(own & (writer_lanes % _ATOMIC == access.lanes[:, None]))
+        commuting = late & (writer_lanes >= _ATOMIC) & access.atomic
         late &= ~commuting
         if access.unchanged is not None and (late & access.unchanged[:, None]).any():
             message = f"this write of {self._space} races with another, which stored the same value"
