@@ -68,7 +68,7 @@ class Warp:
         # A 64-bit register is contiguous, so that it can be held, and read, as 64 float32 halves.
         self.registers: list[Any] = self.program.new_registers(self)
         self.paths = [Path(0, threads > LANES)]
-        self.pc = 0
+        self._path, self.pc = self.paths[0], 0
         self.mask: Array | None = None  # the active lanes, unless all are
         self.guarded = False  # a predicate has turned off some lanes of the path
         self.register_limit = self.grid.registers
@@ -139,7 +139,7 @@ class Warp:
 
     def lanes_elsewhere(self) -> Array:
         """The lanes that have not exited and are not on the running path."""
-        others = [path.lanes for path in self.paths if path.pc != self.pc or path.wait is not None]
+        others = [path.lanes for path in self.paths if path is not self._path]
         return np.logical_or.reduce(others) if others else ~_EVERY_LANE
 
     def can_run(self) -> bool:
@@ -190,7 +190,7 @@ class Warp:
                 self.paths.remove(path)
 
     def _enter(self, path: Path) -> None:
-        self.pc = path.pc
+        self._path, self.pc = path, path.pc
         self.mask = None if path.lanes.tobytes() == ALL_LANES else path.lanes
 
     def _follow(self, path: Path) -> bool:
