@@ -77,6 +77,13 @@ class MBarrier:
         join(self._gathered[CAUSAL], issued)
         self.expect(-size)
 
+    def check_stuck(self) -> None:
+        """For a barrier that is waited for when nothing can go on."""
+        if self.pending == 0:
+            copy = self.agent.sites[-1]
+            cause = f"the last copy on it is {copy}" if copy else "no copy completes on it"
+            self._report(Hazard("byte-count", f"{self} expects the wrong number of bytes: {cause}"))
+
     def passes(self, parity: int) -> bool:
         return self.phase % 2 != parity
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from warploom.emulator.barriers import MBarrier
 from warploom.emulator.cta import Cluster
 from warploom.emulator.errors import Deadlock, Hazard
 from warploom.emulator.launch import Dim3, Launch, check_limits, ctas_per_sm
@@ -113,6 +114,7 @@ class Grid:
                 if self.backlog.advance():
                     spins = 0
                 elif (spins := spins + 1) > _SPINS_BEFORE_DEADLOCK or not self._spin(warps):
+                    _check_byte_counts(warps)
                     raise Deadlock(_describe_deadlock(warps))
                 continue
             self._running = warp
@@ -138,6 +140,13 @@ def _aligned_copy(data: bytes) -> Array:
     start = -buffer.ctypes.data % _PARAMETER_ALIGNMENT
     buffer[start : start + len(data)] = np.frombuffer(data, U8)
     return buffer[start : start + len(data)]
+
+
+def _check_byte_counts(warps: list[Warp]) -> None:
+    for warp in warps:
+        for path in warp.paths:
+            if path.wait and isinstance(path.wait.subject, MBarrier):
+                path.wait.subject.check_stuck()
 
 
 def _describe_deadlock(warps: list[Warp]) -> str:
