@@ -15,7 +15,8 @@ from warploom.emulator.order import FORMAL, Access, Agents
 from warploom.emulator.shadow import GLOBAL_MEMORY, SHARED_MEMORY, Cells, Shadow
 from warploom.emulator.values import POISON, S64, U8, Array, DType
 
-CHUNK = 16  # bytes: the widest ordinary access, and the unit of every bulk copy
+CHUNK = 16  # bytes: the widest access of shared memory, and the unit of every bulk copy
+WIDEST_GLOBAL_ACCESS = 32
 SHADOW_CELL = 2  # bytes
 _PAGE = 1024
 
@@ -155,8 +156,8 @@ class Allocation(Block):
     def __init__(self, start: int, end: int, agents: Agents, report: Callable[[Hazard], None]) -> None:
         super().__init__()
         self._agents, self._report = agents, report
-        self.origin, self.start, self.end = start - start % CHUNK, start, end
-        size = end + -end % CHUNK - self.origin
+        self.origin, self.start, self.end = start - start % WIDEST_GLOBAL_ACCESS, start, end
+        size = end + -end % WIDEST_GLOBAL_ACCESS - self.origin
         self.data = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(self.origin)), U8)
         self.shadow: Shadow | None = None  # made at the first write: most tensors are only read
         self.written_by_previous_grid = False

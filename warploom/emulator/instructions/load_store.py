@@ -7,7 +7,7 @@ import numpy as np
 from warploom.emulator.decode import Instruction, aligned, decodes
 from warploom.emulator.errors import Unsupported
 from warploom.emulator.instructions.addressing import SHARED_SPACES, Pointer
-from warploom.emulator.memory import CHUNK, Allocation, Block
+from warploom.emulator.memory import CHUNK, WIDEST_GLOBAL_ACCESS, Allocation, Block
 from warploom.emulator.order import FORMAL, Access, join
 from warploom.emulator.ptx import Symbol
 from warploom.emulator.values import BITS, F32, INTEGERS, TYPES, U8, U16, U32, UNSIGNED, WARP_SIZE, Array
@@ -31,7 +31,7 @@ class _Transfer:
         instruction.take(*_SCOPES)
         while instruction.take(*_CACHE_HINTS):
             pass
-        instruction.take("v2", "v4")
+        instruction.take("v2", "v4", "v8")
         self.dtype = instruction.choose(TYPES)
         self.pointer = Pointer(instruction, 1 - registers_at, space)
         items = instruction.items(registers_at)
@@ -39,8 +39,9 @@ class _Transfer:
         self.slots = instruction.slots(registers_at, self.dtype)
         self.size = self.dtype.itemsize * len(items)
         self.narrow = self.register_type.itemsize != self.dtype.itemsize
-        if self.size > CHUNK:
-            raise Unsupported("accesses wider than 16 bytes are not modelled")
+        wide = space == "global" and not instruction.program.kernel.target.startswith("sm_90")
+        if self.size > (WIDEST_GLOBAL_ACCESS if wide else CHUNK):
+            raise Unsupported(f"an access of {self.size} bytes is not modelled here")
 
     def table(self, block: Block) -> Array:
         return block.table(self.dtype, len(self.slots))
