@@ -85,7 +85,10 @@ def flash_attn_varlen_func(
 
 
 def _attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tensor | None) -> Any:
-    deterministic, return_lse = check_flag("deterministic", deterministic), check_flag("return_lse", return_lse)
+    deterministic, return_lse = (
+        check_flag("deterministic", deterministic),
+        check_flag("return_lse", return_lse),
+    )
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in problem.differentiable)
     if buffer is not None:
         check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
@@ -130,7 +133,11 @@ def explain(
     target = target_of(q)
     if target is None:
         return Explanation(reason=f"q is on {q.device}, which is not a GPU that warploom has kernels for")
-    if reason := "there are no queries or no keys" if dispatch.is_empty(problem) else dispatch.obstacle(problem):
+    if (
+        reason := "there are no queries or no keys"
+        if dispatch.is_empty(problem)
+        else dispatch.obstacle(problem)
+    ):
         return Explanation(reason=reason)
     ordered = wants_determinism(check_flag("deterministic", deterministic))
     forward = dispatch.spec_for("forward", problem, target.arch)

@@ -32,5 +32,7 @@ class KernelAttention(torch.autograd.Function):
         problem, out, lse = restore(ctx)
         d_out = torch.zeros_like(out) if d_out is None else d_out
         deterministic = wants_determinism(ctx.deterministic)
-        gradients = launch.backward(problem, ctx.target, out, lse, d_out, d_lse, deterministic, launch.Buffers())
+        gradients = launch.backward(
+            problem, ctx.target, out, lse, d_out, d_lse, deterministic, launch.Buffers()
+        )
         return None, None, None, *gradients[: len(problem.differentiable)]

@@ -51,7 +51,9 @@ def obstacle(problem: Problem) -> str | None:
     q_shape, v_shape = q.shape, v.shape
     for name, dim in ("q", q_shape[-1]), ("v", v_shape[-1]):
         if dim % tuning.HEAD_DIM_STEP or dim > tuning.MAX_HEAD_DIM:
-            return f"{name} has head dim {dim}, and the kernels take multiples of 8 up to {tuning.MAX_HEAD_DIM}"
+            return (
+                f"{name} has head dim {dim}, and the kernels take multiples of 8 up to {tuning.MAX_HEAD_DIM}"
+            )
     if q_shape[-3] > MAX_ROWS or v_shape[-3] > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
         return "q or k has more than 2^29 rows, or the batch has more than 2^30 heads in all"
     if abs(problem.scale) > _LARGEST_FACTOR:
@@ -78,4 +80,6 @@ def _spec(
     kind: Pass, arch: str, dtype: torch.dtype, qk_dim: int, v_dim: int, mask: Mask, flags: tuple[bool, ...]
 ) -> KernelSpec:
     dims = tuning.padded_dim(kind, arch, qk_dim), tuning.padded_dim(kind, arch, v_dim)
-    return KernelSpec(kind, arch, _DTYPES[dtype], *dims, tuning.default_config(kind, arch, *dims), mask, *flags)
+    return KernelSpec(
+        kind, arch, _DTYPES[dtype], *dims, tuning.default_config(kind, arch, *dims), mask, *flags
+    )

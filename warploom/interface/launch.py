@@ -47,12 +47,17 @@ def backward(
     spec = spec_for("backward", problem, target.arch, deterministic)
     inputs = q, k, v, out, d_out
     dq, dk, dv = (writable(buffer, x, x.shape, inputs) for buffer, x in zip(buffers, (q, k, v), strict=True))
-    sink_terms = None if sink is None else torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    sink_terms = (
+        None if sink is None else torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    )
     target.function(spec)(
         *_call(problem, target, readable(out.to(q.dtype)), lse.float()),
         readable(d_out.to(q.dtype)),
         *map(batched, (dq, dk, dv)),
-        *(_absent(q.device, torch.float32, 3) if x is None else _by_head(x.float()) for x in (d_lse, sink_terms)),
+        *(
+            _absent(q.device, torch.float32, 3) if x is None else _by_head(x.float())
+            for x in (d_lse, sink_terms)
+        ),
         *_scratch(spec, problem),
     )
     if sink is None or sink_terms is None:

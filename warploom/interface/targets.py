@@ -67,7 +67,9 @@ def emulate(arch: str, *, seed: int = 0, schedule: str = "random", sm_count: int
     if arch not in _ARCHITECTURES.values():
         raise ValueError(f"arch must be one of {tuple(_ARCHITECTURES.values())}, not {arch!r}")
     device = Device(arch, seed=seed, schedule=schedule, sm_count=sm_count)
-    token = _emulated.set(Target(arch, device.sm_count, lambda spec: partial(device.call, compiled(spec)), True))
+    token = _emulated.set(
+        Target(arch, device.sm_count, lambda spec: partial(device.call, compiled(spec)), True)
+    )
     try:
         yield device
     finally:

@@ -37,16 +37,16 @@ def folder() -> Path:
 
 
 def entry_path(spec: KernelSpec) -> Path:
-    key = hashlib.sha256(repr((spec, OPTIONS, _toolchain())).encode()).hexdigest()
+    key = hashlib.sha256(repr((spec, OPTIONS, _toolchain(spec.family))).encode()).hexdigest()
     return folder() / f"{spec.name}-{key[:24]}.zip"
 
 
 @cache
-def _toolchain() -> tuple[str, ...]:
+def _toolchain(family: str) -> tuple[str, ...]:
     """All that decides the compiled code, apart from the spec and the options."""
     root = Path(__file__).parent
     source = hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
+    for path in sorted(path for part in (".", "common", family) for path in (root / part).glob("*.py")):
         source.update(str(path.relative_to(root)).encode() + b"\0" + path.read_bytes())
     settings = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("CUTE_DSL_"))
     versions = map(metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
@@ -101,5 +101,7 @@ def _write(path: Path, binary: Binary) -> None:
 
 
 def _warn_unwritable(error: OSError) -> None:
-    message = f"warploom cannot write its kernel cache in {folder()} ({error.strerror}): set WARPLOOM_CACHE_DIR"
+    message = (
+        f"warploom cannot write its kernel cache in {folder()} ({error.strerror}): set WARPLOOM_CACHE_DIR"
+    )
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -15,8 +15,6 @@ from warploom.kernels.common.gradients import Gradients, Scratch, blocks_per_ent
 from warploom.kernels.spec import KernelSpec
 from warploom.native.binary import ENTRY, Binary
 
-_FAMILIES = {"sm90": "hopper"}
-
 
 def compile_spec(spec: KernelSpec, options: Sequence[str]) -> Binary:
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
@@ -64,13 +62,17 @@ def _launch(spec: KernelSpec, stream: CUstream, arguments: Sequence[Any]) -> Non
     def take(count: int) -> list[Any]:
         return [next(remaining) for _ in range(count)]
 
-    kernels = importlib.import_module(f"warploom.kernels.{_FAMILIES[spec.arch]}.{spec.kind}")
-    call = Call(*map(by_rows, take(4)), *take(1), Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(2))
+    kernels = importlib.import_module(f"warploom.kernels.{spec.family}.{spec.kind}")
+    call = Call(
+        *map(by_rows, take(4)), *take(1), Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(2)
+    )
     if spec.kind == "forward":
         kernels.launch(spec, call, *take(1), stream)
     else:
         gradients = Gradients(*map(by_rows, take(4)), *take(2))
-        kernels.launch(spec, call, gradients, Scratch(*take(3), blocks_per_entry(spec, call)), take(2), stream)
+        kernels.launch(
+            spec, call, gradients, Scratch(*take(3), blocks_per_entry(spec, call)), take(2), stream
+        )
 
 
 class _Entry:

@@ -42,6 +42,11 @@ class KernelSpec(NamedTuple):
         return "_".join([self.kind, self.arch, self.dtype, dims, tile, self.mask, *flags])
 
     @property
+    def family(self) -> str:
+        """The package that holds the architecture's kernels."""
+        return "hopper" if self.arch == "sm90" else "blackwell"
+
+    @property
     def static_schedule(self) -> bool:
         """Whether all tiles cost the same, so that CTAs take them in turn and need no counter."""
         return self.kind == "forward" and self.mask == "full" and not self.ragged

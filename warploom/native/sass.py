@@ -38,7 +38,9 @@ def disassemble(cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run([_nvdisasm(), "-c", file.name], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [_nvdisasm(), "-c", file.name], capture_output=True, text=True, check=True
+        ).stdout
 
 
 def softmax_loops(cubin: bytes) -> list[Loop]:

@@ -1,8 +1,8 @@
 """A ring of buffers between a producer and its consumers, guarded by two mbarriers for each stage."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, cute
 
 from warploom.kernels.common.tracing import Record, at_caller, select, variables
 
@@ -11,6 +11,14 @@ def elected_arrive(barrier: cute.Pointer) -> None:
     """One arrival for the whole warp."""
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(barrier)
+
+
+class Held(NamedTuple):
+    empty: cute.Pointer
+
+    @at_caller
+    def release(self) -> None:
+        elected_arrive(self.empty)
 
 
 class Channel(Record):
@@ -22,8 +30,7 @@ class Channel(Record):
     def __init__(self, smem: Any, stages: int, consumer_warps: int, producer_warps: int = 1) -> None:
         self.stages, self._producers, self._consumers = stages, producer_warps, consumer_warps
         self._barriers = smem.allocate_array(Int64, 2 * stages)
-        self._cursor = variables(Uint32, 1, 0)  # counts two laps, one for each parity
-        self._counts_freely = stages & (stages - 1) == 0
+        self._cursor = variables(Int32, 2, 0)  # the stage, and the parity of the lap
 
     def initialise(self) -> None:
         """For one thread, before the CTA's first barrier."""
@@ -33,7 +40,7 @@ class Channel(Record):
 
     @property
     def stage(self) -> Int32:
-        return Int32(self._cursor[0] % self.stages)
+        return self._cursor[0] if self.stages > 1 else Int32(0)
 
     @property
     def full(self) -> cute.Pointer:
@@ -45,11 +52,16 @@ class Channel(Record):
 
     @property
     def _parity(self) -> Int32:
-        return Int32(self._cursor[0] // self.stages & 1)
+        return self._cursor[1]
 
     def advance(self) -> None:
-        following = self._cursor[0] + 1
-        self._cursor[0] = following if self._counts_freely else select(following == 2 * self.stages, 0, following)
+        stage = self.stage
+        if self.stages <= 2:  # the same with fewer instructions
+            wraps, self._cursor[0] = stage if self.stages == 2 else 1, stage ^ self.stages - 1
+        else:
+            wraps = select(stage == self.stages - 1, 1, 0)
+            self._cursor[0] = select(stage == self.stages - 1, 0, stage + 1)
+        self._cursor[1] ^= wraps
 
     @at_caller
     def acquire(self) -> None:
@@ -74,6 +86,12 @@ class Channel(Record):
             cute.arch.sync_warp()
         elected_arrive(self.empty)
         self.advance()
+
+    def hold(self) -> "Held":
+        """Go on to the next stage, and release this one later."""
+        held = Held(self.empty)
+        self.advance()
+        return held
 
 
 @cute.jit

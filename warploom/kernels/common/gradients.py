@@ -94,7 +94,9 @@ class _QueryBlock(Record):
 
     def vectors(self, tensor: cute.Tensor, row: Int32) -> cute.Tensor:
         """A row as (8, dim / 8)."""
-        return cute.zipped_divide(tensor[self.start + row, None, self.head, self.entry], cute.make_layout(VECTOR))
+        return cute.zipped_divide(
+            tensor[self.start + row, None, self.head, self.entry], cute.make_layout(VECTOR)
+        )
 
     def at(self, row: Int32) -> tuple[Int32, Int32, Int32]:
         return self.entry, self.head, self.start + row
@@ -120,7 +122,12 @@ def _row_product(spec: KernelSpec, block: _QueryBlock, a: cute.Tensor, b: cute.T
 
 @cute.jit
 def _write_statistics(
-    block: _QueryBlock, call: Call, gradients: Gradients, statistics: cute.Tensor, row: Int32, product: Float32
+    block: _QueryBlock,
+    call: Call,
+    gradients: Gradients,
+    statistics: cute.Tensor,
+    row: Int32,
+    product: Float32,
 ) -> None:
     lse, delta = Float32(-math.inf), product
     if row < block.length:
@@ -136,7 +143,9 @@ def _write_statistics(
 
 
 @cute.kernel
-def prepare(shapes: Constexpr, call: Call, gradients: Gradients, scratch: Scratch, plan: cute.Tensor | None) -> None:
+def prepare(
+    shapes: Constexpr, call: Call, gradients: Gradients, scratch: Scratch, plan: cute.Tensor | None
+) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     spec, thread = shapes.spec, thread_index()
     block, tile_q = _QueryBlock(spec, call.q, scratch, plan), spec.config.tile_q
@@ -146,9 +155,14 @@ def prepare(shapes: Constexpr, call: Call, gradients: Gradients, scratch: Scratc
         # Each of a row's lanes has its product, so each can take one of the rows.
         lane, row, product = thread & _ROW_LANES - 1, rows[0], products[0]
         for index in cutlass.range_constexpr(1, len(rows)):
-            row, product = select(lane == index, rows[index], row), select(lane == index, products[index], product)
+            row, product = (
+                select(lane == index, rows[index], row),
+                select(lane == index, products[index], product),
+            )
         if lane < len(rows):
-            statistics = block_of(scratch.statistics, block.head, block.scratch_block, shapes.statistics_layout())
+            statistics = block_of(
+                scratch.statistics, block.head, block.scratch_block, shapes.statistics_layout()
+            )
             _write_statistics(block, call, gradients, statistics, row, product)
         sums = block_of(scratch.sums, block.head, block.scratch_block, cute.make_layout(tile_q * spec.qk_dim))
         zeros, vectors = variables(Float32, _FLOATS, 0.0), cute.zipped_divide(sums, cute.make_layout(_FLOATS))
@@ -160,7 +174,9 @@ def prepare(shapes: Constexpr, call: Call, gradients: Gradients, scratch: Scratc
 
 
 @cute.kernel
-def finish(shapes: Constexpr, dq: cute.Tensor, scale: Float32, scratch: Scratch, plan: cute.Tensor | None) -> None:
+def finish(
+    shapes: Constexpr, dq: cute.Tensor, scale: Float32, scratch: Scratch, plan: cute.Tensor | None
+) -> None:
     """A thread takes 8 columns of two rows that lie 8 apart, which the sums keep close together."""
     spec, thread = shapes.spec, thread_index()
     block, slabs = _QueryBlock(spec, dq, scratch, plan), spec.config.tile_q // 16

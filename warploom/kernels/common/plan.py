@@ -19,6 +19,7 @@ from warploom.kernels.common.tracing import (
     WARP_SIZE,
     Record,
     ceil_quotient,
+    elements,
     greatest,
     least,
     quotient,
@@ -77,7 +78,7 @@ class Plan(Record):
 def load_ints(source: cute.Tensor) -> list[Int32]:
     values = cute.make_rmem_tensor(cute.size(source), Int32)
     cute.autovec_copy(source, values)
-    return [values[index] for index in range(cute.size(source))]
+    return elements(values)
 
 
 def store_ints(ints: tuple[Any, ...], target: cute.Tensor) -> None:
@@ -133,7 +134,12 @@ class _Planner(Record):
 
     def __init__(self, own: Side, other: Side, batch: Int32, plan: Plan, tile: int) -> None:
         smem = SmemAllocator()
-        self.walkers, self.batch, self.plan, self.tile = (_Walker(own, batch), _Walker(other, batch)), batch, plan, tile
+        self.walkers, self.batch, self.plan, self.tile = (
+            (_Walker(own, batch), _Walker(other, batch)),
+            batch,
+            plan,
+            tile,
+        )
         self.highest = smem.allocate_tensor(Int32, cute.make_layout((_WARPS, 2)))
         self.counts = smem.allocate_tensor(Int32, cute.make_layout(_CLASSES))
         self.warp, self.lane = warp_index(), cute.arch.lane_idx()
@@ -165,7 +171,9 @@ class _Planner(Record):
                 first_entry = cute.arch.atomic_add(self.counts.iterator + cost_class, blocks, scope="cta")
                 if cutlass.const_expr(place):
                     sequence = greatest(least(ordinal, self.batch) - 1, 0)
-                    entry = Entry(sequence, first_entry, start, length, span, other_start, other_length, ordinal)
+                    entry = Entry(
+                        sequence, first_entry, start, length, span, other_start, other_length, ordinal
+                    )
                     for block in cutlass.range(blocks, unroll=1):
                         self.plan.write(first_entry + block, entry)
 
@@ -200,10 +208,14 @@ def reset_counter(ints: cute.Tensor) -> None:
         Plan(ints).reset(0)
 
 
-def launch_planner(own: Side, other: Side, batch: Int32, ints: cute.Tensor, tile: int, stream: CUstream) -> None:
+def launch_planner(
+    own: Side, other: Side, batch: Int32, ints: cute.Tensor, tile: int, stream: CUstream
+) -> None:
     """A dense batch needs no entries, only the counter."""
     if own.lengths.offsets is None:
         reset_counter(ints).launch(grid=[1, 1, 1], block=[WARP_SIZE, 1, 1], stream=stream)
     else:
         threads = _WARPS * WARP_SIZE
-        plan_blocks(own, other, batch, ints, tile).launch(grid=[1, 1, 1], block=[threads, 1, 1], stream=stream)
+        plan_blocks(own, other, batch, ints, tile).launch(
+            grid=[1, 1, 1], block=[threads, 1, 1], stream=stream
+        )

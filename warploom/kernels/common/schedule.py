@@ -38,7 +38,9 @@ class Work(NamedTuple):
         return Work(call.batch, own.shape[2], group, own.shape[0], other.shape[0], plan)
 
     def grid(self, spec: KernelSpec, sm_count: Int32) -> list[Any]:
-        blocks = cute.size(self.plan) if spec.ragged else self.batch * ceil_quotient(self.rows, own_tile(spec))
+        blocks = (
+            cute.size(self.plan) if spec.ragged else self.batch * ceil_quotient(self.rows, own_tile(spec))
+        )
         return [least(least(blocks, sm_count) * least(self.heads, sm_count), sm_count), 1, 1]
 
 
@@ -88,13 +90,18 @@ def own_tile(spec: KernelSpec) -> int:
 def section_heads(spec: KernelSpec, other_length: Integer, group: Integer) -> Integer:
     """How many of the own side's heads share L2."""
     if spec.kind == "forward":
-        return greatest(quotient(_L2_BYTES // (2 * (spec.qk_dim + spec.v_dim)), greatest(other_length, 1)), 1) * group
+        return (
+            greatest(quotient(_L2_BYTES // (2 * (spec.qk_dim + spec.v_dim)), greatest(other_length, 1)), 1)
+            * group
+        )
     # The backward streams Q, dO and the fp32 sums of dQ, for each query head.
     rows = quotient(_L2_BYTES // (6 * spec.qk_dim + 2 * spec.v_dim), group)
     return greatest(quotient(rows, greatest(other_length, 1)), 1)
 
 
-def order(spec: KernelSpec, index: Integer, blocks: Integer, heads: Integer, section: Integer) -> tuple[Any, Any]:
+def order(
+    spec: KernelSpec, index: Integer, blocks: Integer, heads: Integer, section: Integer
+) -> tuple[Any, Any]:
     """The block and head of the `index`th tile. Under a causal mask, late queries and early keys cost most."""
     section = least(section, heads)
     first_head = quotient(index, section * blocks) * section
@@ -117,7 +124,9 @@ class Scheduler(Channel):
         if self._spec.ragged:
             return tile
         rows, other_rows = self.work.rows, self.work.other_rows
-        return tile._replace(start=Int32(0), length=rows, span=rows, other_start=Int32(0), other_length=other_rows)
+        return tile._replace(
+            start=Int32(0), length=rows, span=rows, other_start=Int32(0), other_length=other_rows
+        )
 
     @cute.jit
     def run(self) -> None:
@@ -127,7 +136,9 @@ class Scheduler(Channel):
         starts_with_own = spec.kind == "forward"
         if cutlass.const_expr(spec.ragged or not starts_with_own):
             cute.arch.griddepcontrol_wait()
-        blocks = Plan(work.plan).entries if spec.ragged else work.batch * ceil_quotient(work.rows, own_tile(spec))
+        blocks = (
+            Plan(work.plan).entries if spec.ragged else work.batch * ceil_quotient(work.rows, own_tile(spec))
+        )
         self.acquire()
         index = cute.arch.block_idx()[0] if starts_with_own else self._claim()
         while index < blocks * work.heads:
@@ -158,8 +169,14 @@ class Scheduler(Channel):
         if spec.ragged:
             entry, heads = Plan(work.plan).read(quotient(index, work.heads)), work.heads
         else:  # one long sequence of heads
-            entry, heads = Entry(0, 0, 0, work.rows, work.rows, 0, work.other_rows, 0), work.batch * work.heads
-        blocks, section = ceil_quotient(entry.span, own_tile(spec)), section_heads(spec, entry.other_length, work.group)
+            entry, heads = (
+                Entry(0, 0, 0, work.rows, work.rows, 0, work.other_rows, 0),
+                work.batch * work.heads,
+            )
+        blocks, section = (
+            ceil_quotient(entry.span, own_tile(spec)),
+            section_heads(spec, entry.other_length, work.group),
+        )
         block, head = order(spec, index - entry.first_entry * heads, blocks, heads, section)
         sequence = entry.sequence if spec.ragged else quotient(head, work.heads)
         head = head if spec.ragged else head - sequence * work.heads

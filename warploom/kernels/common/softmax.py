@@ -24,7 +24,10 @@ def exp2(x: Any) -> Any:
 def _rounded_product(a: Float32, b: Float32) -> Float32:
     """A product that ptxas may not fuse into the subtraction of the maximum, which was taken from it."""
     return cute.arch.inline_ptx(
-        "mul.rn.f32 {$w0}, {$r0}, {$r1};", write_only_types=[Float32], read_only_args=[a, b], has_side_effects=False
+        "mul.rn.f32 {$w0}, {$r0}, {$r1};",
+        write_only_types=[Float32],
+        read_only_args=[a, b],
+        has_side_effects=False,
     )
 
 
@@ -96,7 +99,9 @@ class OnlineSoftmax(Record):
         for row in range(scores.height):
             columns = [scores[row, column] for column in range(scores.width)]
             top = scores.across_lanes(_tree(columns, cute.arch.fmax), cute.arch.fmax)
-            top = cute.arch.fmax(self.maximum[row], top if self.logits.factor is None else top * self.logits.factor)
+            top = cute.arch.fmax(
+                self.maximum[row], top if self.logits.factor is None else top * self.logits.factor
+            )
             self.decay[row], self.maximum[row] = exp2(self.maximum[row] - top), top
             weights = [exp2(self.logits.minus(score, top)) for score in columns]
             self.total[row] = cute.math.fma(self.total[row], self.decay[row], _tree(weights, operator.add))

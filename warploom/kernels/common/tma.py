@@ -1,5 +1,6 @@
 """Tiles in shared memory, and the copies between them and (length, dim, heads, batch) tensors."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cutlass
@@ -28,6 +29,27 @@ class TileShape(NamedTuple):
     def size(self) -> int:
         return self.rows * self.columns
 
+    def offset(self, row: int, column: int) -> int:
+        """In elements, before the swizzle."""
+        return (column // self.panel * self.rows + row) * self.panel + column % self.panel
+
+    def address(self, buffer: cute.Pointer, row: Int32, column: Int32) -> Int32:
+        """Of an element in shared memory, after the swizzle."""
+        offset = (quotient(column, self.panel) * self.rows + row) * self.panel + (column & self.panel - 1)
+        plain = Int32(buffer.toint()) + 2 * offset
+        return plain ^ (plain >> 7 & self.panel // VECTOR - 1) << 4
+
+    def descriptor_start(self, buffer: cute.Pointer, is_transposed: bool) -> Int32:
+        """The low half of an MMA's matrix descriptor: the address, and the stride between panels."""
+        between_panels = self.offset(0, self.panel) // VECTOR if is_transposed else 1  # or else unused
+        return Int32(buffer.toint() >> 4 & 0x3FFF | between_panels << 16)
+
+    def descriptor_steps(self, is_transposed: bool, depth: int) -> list[int]:
+        """What to add to that half between MMAs that each take `depth` of K."""
+        ks = range(0, self.rows if is_transposed else self.columns, depth)
+        offsets = [self.offset(k, 0) if is_transposed else self.offset(0, k) for k in ks]
+        return [(after - before) // VECTOR for before, after in pairwise(offsets)]
+
     def swizzle(self) -> Any:
         return cute.make_swizzle((self.panel // VECTOR).bit_length() - 1, 4, 3)
 
@@ -47,10 +69,6 @@ def panel_width(*extents: int) -> int:
 
 def allocate(smem: Any, dtype: Any, elements: int) -> cute.Pointer:
     return smem.allocate_array(dtype, elements, byte_alignment=_PATTERN_BYTES)
-
-
-def transposed(tile: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
 
 
 class Place(NamedTuple):
@@ -87,7 +105,9 @@ class Mapped(NamedTuple):
     def partition(self, tile: cute.Tensor, panel: int, place: Place) -> tuple[cute.Tensor, cute.Tensor]:
         """A (rows, columns) tile and its place in the tensor, each as (box, panels)."""
         box = cute.size(tile, mode=[0]), panel
-        matrix = cute.domain_offset((place.row, place.column), self.coordinates[None, None, place.head, self.entry(place)])
+        matrix = cute.domain_offset(
+            (place.row, place.column), self.coordinates[None, None, place.head, self.entry(place)]
+        )
         near, far = (cute.group_modes(cute.local_tile(x, box, (0, None)), 0, 2) for x in (tile, matrix))
         return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), near, far)
 
@@ -170,7 +190,9 @@ def _clear_rows(stream: Stream, first: Int32) -> None:
     per_row = shape.panel // VECTOR
     layout = cute.make_layout((VECTOR, shape.rows * per_row, shape.panels, stream.stages))
     vectors = cute.make_tensor(stream.buffer, layout)
-    for vector in cutlass.range(first * per_row + cute.arch.lane_idx(), shape.rows * per_row, WARP_SIZE, unroll=1):
+    for vector in cutlass.range(
+        first * per_row + cute.arch.lane_idx(), shape.rows * per_row, WARP_SIZE, unroll=1
+    ):
         for panel in cutlass.range_constexpr(shape.panels):
             cute.autovec_copy(zeros, vectors[None, vector, panel, stream.stage])
 
@@ -189,6 +211,12 @@ class Rider(Record):
             f"[{{$r0}}], [{{$r1}}], {self.size}, [{{$r2}}];",
             read_only_args=[target.toint(), self._source.iterator.toint(), barrier.toint()],
         )
+
+
+def part(
+    tile: cute.Tensor, rows: int, row_index: Int32, columns: int, column_index: Int32 = 0
+) -> cute.Tensor:
+    return cute.local_tile(tile, (rows, columns), (row_index, column_index))
 
 
 @at_caller
@@ -237,4 +265,6 @@ def _store_maybe_partial(slab: _Slab, place: Place) -> None:
             if far_piece * VECTOR < matrix.shape[1]:
                 values = cute.make_rmem_tensor(VECTOR, matrix.element_type)
                 cute.autovec_copy(cute.local_tile(slab.tile[row, None], (VECTOR,), (piece,)), values)
-                cute.autovec_copy(values, cute.local_tile(matrix[place.row + row, None], (VECTOR,), (far_piece,)))
+                cute.autovec_copy(
+                    values, cute.local_tile(matrix[place.row + row, None], (VECTOR,), (far_piece,))
+                )

@@ -2,13 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 import cutlass
-from cutlass import Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 from cutlass._mlir import ir
-from cutlass._mlir_helpers.op import loc_transform
+from cutlass._mlir.dialects import llvm
+from cutlass._mlir_helpers.op import _apply_loc_transforms, loc_transform
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,6 +47,42 @@ def variables(dtype: Any, count: int, value: Any) -> cute.Tensor:
     tensor = cute.make_rmem_tensor(count, dtype)
     tensor.fill(value)
     return tensor
+
+
+def elements(tensor: cute.Tensor) -> list[Any]:
+    return [tensor[index] for index in range(cute.size(tensor))]
+
+
+def assembly(code: str, outputs: cute.Tensor, inputs: Sequence[Any] = (), reads_outputs: bool = True) -> None:
+    """PTX that writes a tensor of fp32 registers. These are its first operands, and the inputs follow."""
+    count = cute.size(outputs)
+    kinds = ["f" if isinstance(x, Float32) else "l" if x.width == 64 else "r" for x in inputs]
+    tied = elements(outputs) if reads_outputs else []
+    constraints = ",".join(
+        ["=f"] * count + kinds + [str(index) for index in range(len(tied))] + ["~{memory}"]
+    )
+    location = _apply_loc_transforms(None)
+    result_type = llvm.StructType.get_literal([Float32.mlir_type] * count)
+    operands = [x.ir_value() for x in (*inputs, *tied)]
+    results = llvm.inline_asm(result_type, operands, code, constraints, has_side_effects=True, loc=location)
+    for index in range(count):
+        outputs[index] = Float32(llvm.extractvalue(Float32.mlir_type, results, [index]))
+
+
+def pin(values: cute.Tensor) -> None:
+    """Keep the compiler from moving what computes these values below here, or what uses them above."""
+    assembly("", values)
+
+
+def hoist(value: Int32) -> Int32:
+    """Keep a thread's value in a register. ptxas would work it out again in every turn of a loop."""
+    return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
+
+
+def hoist_shared(pointer: cute.Pointer, align: int) -> cute.Pointer:
+    return cute.make_ptr(
+        pointer.dtype, hoist(Int32(pointer.toint())), cutlass.AddressSpace.smem, assumed_align=align
+    )
 
 
 def select(condition: Any, chosen: Any, otherwise: Any) -> Any:

@@ -40,14 +40,23 @@ from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.results import clear_if
 from warploom.kernels.common.schedule import Scheduler, Tile, Work
 from warploom.kernels.common.softmax import Logits, exp2
-from warploom.kernels.common.tma import Mapped, Rider, Stream, TileShape, transposed
-from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, select, thread_index, variables, warp_index
+from warploom.kernels.common.tma import Mapped, Rider, Stream, TileShape
+from warploom.kernels.common.tracing import (
+    Record,
+    hoist_shared,
+    pin,
+    quotient,
+    select,
+    thread_index,
+    variables,
+    warp_index,
+)
 from warploom.kernels.hopper import mma
-from warploom.kernels.hopper.mma import NamedBarrier
+from warploom.kernels.hopper.mma import NamedBarrier, Operand
 from warploom.kernels.spec import KernelSpec
 
 _WARPGROUPS = 2
-_COMPUTE_REGISTERS, _SERVE_REGISTERS = 232, 40
+_COMPUTE_REGISTERS, _SERVE_REGISTERS = 240, 24
 _LOAD_WARP, _SCHEDULE_WARP, _SUM_WARP = 0, 1, 2
 _BOTH_GROUPS_BARRIER = 1
 
@@ -61,7 +70,10 @@ class Shapes(Record):
         # The warpgroups split a share of dQ by rows if it has enough, or else by columns.
         self.dq_by_rows, self.dq_pieces = tile_q > mma.ROWS, 2 if spec.qk_dim > 192 else 1
         self.dq_columns = spec.qk_dim // self.dq_pieces // (1 if self.dq_by_rows else _WARPGROUPS)
-        qk_panel, v_panel = tma.panel_width(spec.qk_dim // split, self.dq_columns), tma.panel_width(spec.v_dim // split)
+        qk_panel, v_panel = (
+            tma.panel_width(spec.qk_dim // split, self.dq_columns),
+            tma.panel_width(spec.v_dim // split),
+        )
         self.q, self.k = TileShape(tile_q, spec.qk_dim, qk_panel), TileShape(tile_k, spec.qk_dim, qk_panel)
         self.d_out, self.v = TileShape(tile_q, spec.v_dim, v_panel), TileShape(tile_k, spec.v_dim, v_panel)
         self.scores = TileShape(tile_k, tile_q, 64)
@@ -92,22 +104,41 @@ class Tensors(NamedTuple):
 class Pipeline(Record):
     """What the roles share."""
 
-    def __init__(self, shapes: Shapes, tensors: Tensors, scratch: Scratch, options: Options, work: Work) -> None:
-        self.spec, self.shapes, self.tensors, self.scratch, self.options = shapes.spec, shapes, tensors, scratch, options
+    def __init__(
+        self, shapes: Shapes, tensors: Tensors, scratch: Scratch, options: Options, work: Work
+    ) -> None:
+        self.spec, self.shapes, self.tensors, self.scratch, self.options = (
+            shapes.spec,
+            shapes,
+            tensors,
+            scratch,
+            options,
+        )
         smem, spec, warps = SmemAllocator(), shapes.spec, _WARPGROUPS * mma.WARPS
         depths = {"k": 1, "v": 1, "q": spec.config.stages, "d_out": shapes.d_out_stages}
-        buffers = {name: tma.allocate(smem, element_type(spec), n * getattr(shapes, name).size) for name, n in depths.items()}
+        buffers = {
+            name: tma.allocate(smem, element_type(spec), n * getattr(shapes, name).size)
+            for name, n in depths.items()
+        }
         # Two of each, so that one barrier for each block is enough.
-        self.d_scores, self.weights = (
-            shapes.scores.at(tma.allocate(smem, element_type(spec), 2 * shapes.scores.size), 2) if needed else None
-            for needed in (True, shapes.shared_keys)
+        self.d_scores = tma.allocate(smem, element_type(spec), 2 * shapes.scores.size)
+        self.weights = (
+            tma.allocate(smem, element_type(spec), 2 * shapes.scores.size) if shapes.shared_keys else None
         )
-        self.blocks_done = variables(Int32, 1, 0)
+        self.staging = variables(Int32, 1, 0)
         statistics = cute.make_layout((2 * spec.config.tile_q, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
         self.shares = Shares(smem, spec, shapes.dq_pieces, stages=1, producer_warps=warps)
         self.k, self.v, self.q, self.d_out = (
-            Stream(smem, getattr(tensors, name), getattr(shapes, name), buffers[name], n, warps, scrub=spec.ragged)
+            Stream(
+                smem,
+                getattr(tensors, name),
+                getattr(shapes, name),
+                buffers[name],
+                n,
+                warps,
+                scrub=spec.ragged,
+            )
             for name, n in depths.items()
         )
         self.tiles = Scheduler(smem, spec, work, warps + 2)
@@ -124,22 +155,72 @@ def load(pipe: Pipeline) -> None:
         for head in cutlass.range(tile.other_head, tile.other_head + pipe.tiles.work.group, unroll=1):
             for step in cutlass.range(blocks.count, unroll=1):
                 block = blocks.end - 1 - step
-                statistics = block_of(pipe.scratch.statistics, head, first_block + block, cute.make_layout(2 * tile_q))
+                statistics = block_of(
+                    pipe.scratch.statistics, head, first_block + block, cute.make_layout(2 * tile_q)
+                )
                 pipe.q.load(tile.other_place(block * tile_q, head), Rider(statistics, pipe.statistics))
                 pipe.d_out.load(tile.other_place(block * tile_q, head))
         tile = pipe.tiles.next()
 
 
+class Operands(Record):
+    """One warpgroup's parts of the tiles in shared memory. A name with `_t` is a transpose."""
+
+    def __init__(self, pipe: Pipeline, group: Int32) -> None:
+        shapes, self.group = pipe.shapes, group
+        self.key_part, self.column_part = (0, group) if shapes.shared_keys else (group, 0)
+        self.k, self.v = (
+            Operand.of(x.buffer, x.shape).part(mma.ROWS, self.key_part).hoisted() for x in (pipe.k, pipe.v)
+        )
+        self.q, self.d_out = (self._half(Operand.of(x.buffer, x.shape), shapes) for x in (pipe.q, pipe.d_out))
+        self.q_t, self.d_out_t = (
+            self._half(Operand.of(x.buffer, x.shape, True), shapes) for x in (pipe.q, pipe.d_out)
+        )
+        rows, columns = (group, 0) if shapes.dq_by_rows else (0, group)
+        self.d_scores_t = Operand.of(pipe.d_scores, shapes.scores, True).part(mma.ROWS, rows).hoisted()
+        self.k_t = Operand.of(pipe.k.buffer, shapes.k, True).part(shapes.dq_columns, columns).hoisted()
+        self.queries = pipe.spec.config.tile_q // shapes.split
+        corner = self.key_part * mma.ROWS, self.column_part * self.queries
+        self.d_scores_stager = mma.Stager(pipe.d_scores, shapes.scores, *corner)
+        if shapes.shared_keys:
+            self.weights, self.d_scores = (
+                Operand.of(x, shapes.scores) for x in (pipe.weights, pipe.d_scores)
+            )
+            self.weights_stager = mma.Stager(pipe.weights, shapes.scores, *corner)
+
+        # Where this thread finds its columns' statistics, and leaves its part of a share of dQ.
+        thread = thread_index() - mma.THREADS
+        first_statistic = corner[1] + 4 * (thread & 3)
+        layout = cute.make_layout(
+            ((4, self.queries // 16), 2, pipe.spec.config.stages),
+            stride=((1, 16), pipe.spec.config.tile_q, 2 * pipe.spec.config.tile_q),
+        )
+        self.statistics = cute.make_tensor(
+            hoist_shared(pipe.statistics.iterator + first_statistic, 16), layout
+        )
+        threads, steps = mma.THREADS * (_WARPGROUPS if shapes.dq_by_rows else 1), shapes.dq_columns // 8
+        first_sum = 4 * ((thread & threads - 1) + columns * steps * threads)
+        layout = cute.make_layout((4, steps), stride=(1, 4 * threads))
+        self.share = cute.make_tensor(hoist_shared(pipe.shares.piece + first_sum, 16), layout)
+
+    def _half(self, operand: Operand, shapes: Shapes) -> Operand:
+        return operand.part(operand.rows // shapes.split, self.column_part).hoisted()
+
+
 class KeyGradients(Record):
     """One warpgroup's part of a tile."""
 
-    def __init__(self, pipe: Pipeline, tile: Tile, group: Int32) -> None:
-        self.pipe, self.tile, self.group = pipe, tile, group
+    def __init__(self, pipe: Pipeline, operands: Operands, tile: Tile) -> None:
+        self.pipe, self.operands, self.tile = pipe, operands, tile
         spec, shapes = pipe.spec, pipe.shapes
-        self.key_part, self.column_part = (0, group) if shapes.shared_keys else (group, 0)
-        self.queries, first_key = spec.config.tile_q // shapes.split, self.key_part * mma.ROWS
-        self.scores, self.d_scores = (mma.accumulator(self.queries, first_key, self.column_part * self.queries) for _ in range(2))
-        self.dk, self.dv = (mma.accumulator(dim // shapes.split, first_key) for dim in (spec.qk_dim, spec.v_dim))
+        self.group, self.key_part, self.column_part = operands.group, operands.key_part, operands.column_part
+        self.queries, first_key = operands.queries, self.key_part * mma.ROWS
+        self.scores, self.d_scores = (
+            mma.accumulator(self.queries, first_key, self.column_part * self.queries) for _ in range(2)
+        )
+        self.dk, self.dv = (
+            mma.accumulator(dim // shapes.split, first_key) for dim in (spec.qk_dim, spec.v_dim)
+        )
         self.logits = Logits(spec, pipe.options)
         self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS)
 
@@ -152,8 +233,14 @@ class KeyGradients(Record):
         pipe.v.wait()
         # For each head: the upper edge and the interior, then the lower edge. The masked loop exists once.
         for half in cutlass.range(2 * pipe.tiles.work.group, unroll=1):
-            slope, upper = self.logits.slope(self.tile.sequence, self.tile.other_head + quotient(half, 2)), half & 1 == 0
-            top, bottom = select(upper, blocks.end, blocks.interior_first), select(upper, blocks.interior_end, blocks.first)
+            slope, upper = (
+                self.logits.slope(self.tile.sequence, self.tile.other_head + quotient(half, 2)),
+                half & 1 == 0,
+            )
+            top, bottom = (
+                select(upper, blocks.end, blocks.interior_first),
+                select(upper, blocks.interior_end, blocks.first),
+            )
             for step in cutlass.range(top - bottom, unroll=1):
                 self.step(top - 1 - step, slope, masked=True)
             for step in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
@@ -161,39 +248,41 @@ class KeyGradients(Record):
         self.store()
 
     def step(self, block: Int32, slope: Float32 | None, masked: bool) -> None:
-        pipe, dtype = self.pipe, element_type(self.pipe.spec)
+        pipe, tiles, dtype = self.pipe, self.operands, element_type(self.pipe.spec)
         pipe.q.wait()
-        mma.multiply(self.scores, self.own_keys(pipe.k), self.own_queries(pipe.q), accumulate=False)
+        mma.multiply(self.scores, tiles.k, tiles.q.stage(pipe.q.stage), accumulate=False)
         pipe.d_out.wait()
-        mma.multiply(self.d_scores, self.own_keys(pipe.v), self.own_queries(pipe.d_out), accumulate=False)
+        mma.multiply(self.d_scores, tiles.v, tiles.d_out.stage(pipe.d_out.stage), accumulate=False)
         self.differentiate_softmax(block * pipe.spec.config.tile_q, slope, masked)
 
-        weights, d_scores = self.scores.rounded(dtype), self.d_scores.rounded(dtype)
-        staged = self.stage(d_scores, pipe.d_scores)
+        weights, d_scores, buffer = self.scores.rounded(dtype), self.d_scores.rounded(dtype), pipe.staging[0]
+        tiles.d_scores_stager.write(d_scores, buffer)
         if pipe.shapes.shared_keys:
-            weights, d_scores = self.stage(weights, pipe.weights), staged
+            tiles.weights_stager.write(weights, buffer)
             self.meet()
-        mma.multiply(self.dv, weights, self.own_columns(pipe.d_out), accumulate=True)
+            weights, d_scores = tiles.weights.stage(buffer), tiles.d_scores.stage(buffer)
+        mma.multiply(self.dv, weights, tiles.d_out_t.stage(pipe.d_out.stage), accumulate=True)
         if not pipe.shapes.shared_keys:
             self.meet()
-        for piece in range(pipe.shapes.dq_pieces):
-            share = self.start_share(staged, piece)
-            if piece == 0:
-                mma.wait(pending=1)
-                pipe.d_out.release()
-                mma.multiply(self.dk, d_scores, self.own_columns(pipe.q), accumulate=True)
-            mma.wait(pending=int(piece == 0))
-            self.hand_over(share)
-        if pipe.shapes.dq_pieces == 1:
-            mma.wait()
+        share = self.start_share(piece=0)
+        mma.wait(self.dv, pending=1)
+        pipe.d_out.release()
+        mma.multiply(self.dk, d_scores, tiles.q_t.stage(pipe.q.stage), accumulate=True)
+        mma.wait(share, pending=1)
+        self.hand_over(share)
+        shares = [self.start_share(piece) for piece in range(1, pipe.shapes.dq_pieces)]
+        mma.wait(self.dk, *shares)
         pipe.q.release(after_loads=True)
-        pipe.blocks_done[0] += 1
+        for share in shares:
+            pipe.shares.acquire()
+            self.hand_over(share)
+        pipe.staging[0] ^= 1
 
     def differentiate_softmax(self, first_query: Int32, slope: Float32 | None, masked: bool) -> None:
         """From S and dP, which are still in flight, to P and dS."""
         spec, tile, scores, d_scores = self.pipe.spec, self.tile, self.scores, self.d_scores
         lse = self.read_statistic(0)
-        mma.wait(pending=1)
+        mma.wait(scores, pending=1)
         self.logits.cap(scores)
         if spec.softcap:  # while the tanh is at hand
             self.subtract_delta()
@@ -201,63 +290,47 @@ class KeyGradients(Record):
                 d_scores[at] *= cute.math.fma(-scores[at], scores[at], Float32(1))
         self.logits.bias(scores, slope, tile.corner_distance(spec, first_query))
         if masked:
-            apply_mask(scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True)
+            apply_mask(
+                scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
+            )
         for row, column in scores.positions():
             scores[row, column] = exp2(self.logits.minus(scores[row, column], lse[column]))
+        # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
+        pin(scores.values)
+        self.pipe.shares.acquire()
         if not spec.softcap:
             self.subtract_delta()
         d_scores.values.store(d_scores.values.load() * scores.values.load())
 
     def subtract_delta(self) -> None:
         delta = self.read_statistic(1)
-        mma.wait()
+        mma.wait(self.d_scores)
         for row, column in self.d_scores.positions():
             self.d_scores[row, column] -= delta[column]
 
     def read_statistic(self, which: int) -> cute.Tensor:
         """The LSE or the delta of each of the thread's columns."""
-        pipe, values = self.pipe, cute.make_rmem_tensor(self.scores.width, Float32)
-        layout = cute.make_layout((4, 4, self.queries // 16, pipe.shapes.split, 2))
-        source = cute.make_tensor(pipe.statistics[None, pipe.q.stage].iterator, layout)
-        mine = source[None, thread_index() & 3, None, self.column_part, which]
-        cute.autovec_copy(mine, cute.make_tensor(values.iterator, cute.make_layout(mine.shape)))
+        source = self.operands.statistics[None, which, self.pipe.q.stage]
+        values = cute.make_rmem_tensor(source.shape, Float32)
+        cute.autovec_copy(source, values)
         return values
-
-    def own_keys(self, stream: Stream) -> cute.Tensor:
-        return mma.part(stream.tile, mma.ROWS, self.key_part)
-
-    def own_queries(self, stream: Stream) -> cute.Tensor:
-        return mma.part(stream.tile, self.queries, self.column_part)
-
-    def own_columns(self, stream: Stream) -> cute.Tensor:
-        return mma.part(transposed(stream.tile), stream.shape.columns // self.pipe.shapes.split, self.column_part)
-
-    def stage(self, rounded: cute.Tensor, buffers: cute.Tensor) -> cute.Tensor:
-        tile = buffers[None, None, self.pipe.blocks_done[0] & 1]
-        mma.stage(rounded, mma.part(tile, mma.ROWS, self.key_part, self.queries, self.column_part))
-        return tile
 
     def meet(self) -> None:
         """After this, an MMA may read what both warpgroups have staged."""
         cute.arch.fence_view_async_shared()
         self.both_groups.wait()
 
-    def start_share(self, d_scores: cute.Tensor, piece: int) -> Fragment:
-        shapes = self.pipe.shapes
-        rows, columns = (self.group, piece) if shapes.dq_by_rows else (0, piece * _WARPGROUPS + self.group)
-        share, keys = mma.accumulator(shapes.dq_columns), mma.part(transposed(self.pipe.k.tile), shapes.dq_columns, columns)
-        mma.multiply(share, mma.part(transposed(d_scores), mma.ROWS, rows), keys, accumulate=False)
+    def start_share(self, piece: int) -> Fragment:
+        tiles, columns = self.operands, self.pipe.shapes.dq_columns
+        share, keys = mma.accumulator(columns), tiles.k_t.part(columns, piece * _WARPGROUPS)
+        mma.multiply(share, tiles.d_scores_t.stage(self.pipe.staging[0]), keys, accumulate=False)
         return share
 
     def hand_over(self, share: Fragment) -> None:
-        shares, shapes, steps = self.pipe.shares, self.pipe.shapes, self.pipe.shapes.dq_columns // 8
-        threads = mma.THREADS * (_WARPGROUPS if shapes.dq_by_rows else 1)
-        piece = cute.make_tensor(shares.piece, cute.make_layout((4, threads, steps, shares.size // (4 * threads * steps))))
-        mine = piece[None, thread_index() - mma.THREADS & threads - 1, None, 0 if shapes.dq_by_rows else self.group]
-        shares.acquire()
-        cute.autovec_copy(cute.make_tensor(share.values.iterator, cute.make_layout(mine.shape)), mine)
+        target = self.operands.share
+        cute.autovec_copy(cute.make_tensor(share.values.iterator, cute.make_layout(target.shape)), target)
         cute.arch.fence_view_async_shared()
-        shares.publish()
+        self.pipe.shares.publish()
 
     def store(self) -> None:
         """dK and dV leave through the buffers of K and V."""
@@ -266,13 +339,27 @@ class KeyGradients(Record):
         self.both_groups.wait()  # every MMA has read K and V
         slab = (warp_index() & mma.WARPS - 1) + self.key_part * mma.WARPS
         place = self.tile.result_place(slab * mma.WARP_ROWS)
-        for gradient, stream, target in (self.dv, pipe.v, pipe.tensors.dv), (self.dk, pipe.k, pipe.tensors.dk):
+        for gradient, stream, target in (
+            (self.dv, pipe.v, pipe.tensors.dv),
+            (self.dk, pipe.k, pipe.tensors.dk),
+        ):
             for index, offset in enumerate(gradient.row_offsets if pipe.spec.ragged else ()):
-                clear_if(self.tile.first_row + gradient.first_row + offset >= self.tile.length, gradient.row(index))
+                clear_if(
+                    self.tile.first_row + gradient.first_row + offset >= self.tile.length, gradient.row(index)
+                )
             columns = stream.shape.columns // pipe.shapes.split
-            mma.stage(gradient.rounded(element_type(pipe.spec)), mma.part(stream.tile, mma.ROWS, self.key_part, columns, self.column_part))
-            rows = mma.part(stream.tile, mma.WARP_ROWS, slab, columns, self.column_part)
-            tma.store_slab(target, rows, stream.shape.panel, place._replace(column=self.column_part * columns), pipe.spec.ragged)
+            stager = mma.Stager(
+                stream.buffer, stream.shape, self.key_part * mma.ROWS, self.column_part * columns
+            )
+            stager.write(gradient.rounded(element_type(pipe.spec)))
+            rows = tma.part(stream.tile, mma.WARP_ROWS, slab, columns, self.column_part)
+            tma.store_slab(
+                target,
+                rows,
+                stream.shape.panel,
+                place._replace(column=self.column_part * columns),
+                pipe.spec.ragged,
+            )
         tma.wait_for_slabs()
         pipe.k.release()
         pipe.v.release()
@@ -280,9 +367,9 @@ class KeyGradients(Record):
 
 @cute.jit
 def differentiate(pipe: Pipeline, group: Int32) -> None:
-    tile = pipe.tiles.next()
+    operands, tile = Operands(pipe, group), pipe.tiles.next()
     while tile.exists:
-        KeyGradients(pipe, tile, group).run()
+        KeyGradients(pipe, operands, tile).run()
         tile = pipe.tiles.next()
 
 
@@ -304,10 +391,14 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
         differentiate(pipe, quotient(warp, mma.WARPS) - 1)
 
 
-def launch(spec: KernelSpec, call: Call, gradients: Gradients, scratch: Scratch, plans: Any, stream: CUstream) -> None:
+def launch(
+    spec: KernelSpec, call: Call, gradients: Gradients, scratch: Scratch, plans: Any, stream: CUstream
+) -> None:
     shapes, work = Shapes(spec), Work.of(spec, call, plans[1])
     tensors = Tensors(
-        *map(Mapped.of, (call.q, call.k, call.v, gradients.d_out), (shapes.q, shapes.k, shapes.v, shapes.d_out)),
+        *map(
+            Mapped.of, (call.q, call.k, call.v, gradients.d_out), (shapes.q, shapes.k, shapes.v, shapes.d_out)
+        ),
         Mapped.of(gradients.dk, shapes.k._replace(rows=mma.WARP_ROWS), store=True),
         Mapped.of(gradients.dv, shapes.v._replace(rows=mma.WARP_ROWS), store=True),
     )

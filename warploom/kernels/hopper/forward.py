@@ -13,23 +13,22 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Constexpr, Float32, Int32, cute
+from cutlass import Constexpr, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels import tuning
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
 from warploom.kernels.common.channel import initialise_together
-from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.plan import Side, launch_planner
 from warploom.kernels.common.results import normalise
 from warploom.kernels.common.schedule import Scheduler, Tile, Work
 from warploom.kernels.common.softmax import Logits, OnlineSoftmax
-from warploom.kernels.common.tma import Mapped, Stream, TileShape, transposed
-from warploom.kernels.common.tracing import Record, quotient, select, warp_index
+from warploom.kernels.common.tma import Mapped, Stream, TileShape
+from warploom.kernels.common.tracing import Record, at_caller, pin, quotient, select, warp_index
 from warploom.kernels.hopper import mma
-from warploom.kernels.hopper.mma import NamedBarrier
+from warploom.kernels.hopper.mma import NamedBarrier, Operand
 from warploom.kernels.spec import KernelSpec
 
 # For each number of warpgroups that attend: their registers, and those of the first, which serves them.
@@ -67,8 +66,7 @@ class Pipeline(Record):
         smem, dtype, stages = SmemAllocator(), element_type(spec), spec.config.stages
         q = tma.allocate(smem, dtype, max(shapes.q.size, shapes.out.size * shapes.out_over_q))
         k, v = (tma.allocate(smem, dtype, stages * shape.size) for shape in (shapes.k, shapes.v))
-        out = q if shapes.out_over_q else tma.allocate(smem, dtype, shapes.out.size)
-        self.out = shapes.out.at(out)[None, None, 0]
+        self.out = q if shapes.out_over_q else tma.allocate(smem, dtype, shapes.out.size)
         consumers = shapes.warpgroups * mma.WARPS
         self.q = Stream(smem, tensors.q, shapes.q, q, 1, consumers)
         self.k = Stream(smem, tensors.k, shapes.k, k, stages, consumers)
@@ -99,20 +97,29 @@ def load(pipe: Pipeline) -> None:
         tile = pipe.tiles.next()
 
 
+class Operands(Record):
+    def __init__(self, pipe: Pipeline, group: Int32) -> None:
+        self.q = Operand.of(pipe.q.buffer, pipe.q.shape).part(mma.ROWS, group).hoisted()
+        self.k = Operand.of(pipe.k.buffer, pipe.k.shape).hoisted()
+        self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=True).hoisted()
+
+
 class Attention(Record):
     """One warpgroup's 64 rows of a tile."""
 
-    def __init__(self, pipe: Pipeline, tile: Tile, group: Int32) -> None:
-        self.pipe, self.tile, self.group = pipe, tile, group
+    def __init__(self, pipe: Pipeline, operands: Operands, tile: Tile, group: Int32) -> None:
+        self.pipe, self.operands, self.tile, self.group = pipe, operands, tile, group
         spec, groups = pipe.spec, pipe.shapes.warpgroups
-        self.blocks, self.q = pipe.key_blocks(tile), mma.part(pipe.q.tile, mma.ROWS, group)
+        self.blocks = pipe.key_blocks(tile)
         self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS)
         self.weights = cute.make_rmem_tensor_like(self.scores.values, element_type(spec))
         self.out = mma.accumulator(spec.v_dim, group * mma.ROWS)
         self.softmax = OnlineSoftmax(Logits(spec, pipe.options), self.scores.height)
         self.slope = self.softmax.logits.slope(tile.sequence, tile.head)
         self.my_turn = NamedBarrier(_FIRST_TURN_BARRIER + group, warpgroups=2)
-        self.next_turn = NamedBarrier(_FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), warpgroups=2)
+        self.next_turn = NamedBarrier(
+            _FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), warpgroups=2
+        )
 
     @cute.jit
     def run(self) -> None:
@@ -126,9 +133,8 @@ class Attention(Record):
             for step in cutlass.range(cutlass.max(blocks.edges, 1), blocks.count, unroll=1):
                 self.step(blocks.edges_first(step), masked=False)
             self.done_with_q()
-            pipe.v.wait()
-            mma.multiply(self.out, self.weights, transposed(pipe.v.tile), accumulate=True)
-            mma.wait()
+            self.start_output()
+            mma.wait(self.out)
             pipe.v.release()
         else:
             self.done_with_q()
@@ -136,27 +142,40 @@ class Attention(Record):
 
     def first_step(self) -> None:
         self.pipe.k.wait()
-        mma.multiply(self.scores, self.q, self.pipe.k.tile, accumulate=False)
-        mma.wait()
+        self.start_scores()
+        mma.wait(self.scores)
         self.pipe.k.release()
         self.weigh(self.blocks.edges_first(0), masked=self.blocks.edges > 0)
         self.weights.store(self.scores.values.load().to(self.weights.element_type))
+        self.pipe.v.wait()
 
     def step(self, block: Int32, masked: bool) -> None:
         pipe = self.pipe
         pipe.k.wait()
         self.my_turn.wait()
-        mma.multiply(self.scores, self.q, pipe.k.tile, accumulate=False)
-        pipe.v.wait()
-        mma.multiply(self.out, self.weights, transposed(pipe.v.tile), accumulate=True)
+        self.start_scores()
+        self.start_output()
         self.next_turn.arrive()
-        mma.wait(pending=1)
+        mma.wait(self.scores, pending=1)
         pipe.k.release()
         self.weigh(block, masked)
-        mma.wait()
-        pipe.v.release()
+        # The wait for the next V ends a basic block. Without that, ptxas waits for the output too early,
+        # before most of the exponentials.
+        pin(self.scores.values)
+        values = pipe.v.hold()
+        pipe.v.wait()
+        mma.wait(self.out)
+        values.release()
         self.weights.store(self.scores.values.load().to(self.weights.element_type))
         self.softmax.rescale(self.out)
+
+    @at_caller
+    def start_scores(self) -> None:
+        mma.multiply(self.scores, self.operands.q, self.operands.k.stage(self.pipe.k.stage), accumulate=False)
+
+    @at_caller
+    def start_output(self) -> None:
+        mma.multiply(self.out, self.weights, self.operands.v.stage(self.pipe.v.stage), accumulate=True)
 
     @cute.jit
     def weigh(self, block: Int32, masked: Any) -> None:
@@ -177,9 +196,12 @@ class Attention(Record):
             NamedBarrier(_FIRST_GROUP_BARRIER + self.group, warpgroups=1).wait()  # its MMAs have all read Q
         else:
             tma.wait_for_slabs()
-        mma.stage(self.out.rounded(element_type(pipe.spec)), mma.part(pipe.out, mma.ROWS, self.group))
+        mma.Stager(pipe.out, shapes.out, self.group * mma.ROWS).write(
+            self.out.rounded(element_type(pipe.spec))
+        )
         slab = warp_index() - mma.WARPS
-        rows, place = mma.part(pipe.out, mma.WARP_ROWS, slab), self.tile.result_place(slab * mma.WARP_ROWS)
+        rows = tma.part(shapes.out.at(pipe.out)[None, None, 0], mma.WARP_ROWS, slab, shapes.out.columns)
+        place = self.tile.result_place(slab * mma.WARP_ROWS)
         tma.store_slab(pipe.tensors.out, rows, shapes.out.panel, place, pipe.spec.ragged)
         if shapes.out_over_q:
             tma.wait_for_slabs()
@@ -190,9 +212,9 @@ class Attention(Record):
 def attend(pipe: Pipeline, group: Int32) -> None:
     if group == pipe.shapes.warpgroups - 1:
         NamedBarrier(_FIRST_TURN_BARRIER, warpgroups=2).arrive()
-    tile = pipe.tiles.next()
+    operands, tile = Operands(pipe, group), pipe.tiles.next()
     while tile.exists:
-        Attention(pipe, tile, group).run()
+        Attention(pipe, operands, tile, group).run()
         tile = pipe.tiles.next()
     if cutlass.const_expr(not pipe.shapes.out_over_q):
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -1,33 +1,79 @@
 """Hopper's warpgroup MMA: 64 rows for each warpgroup, with the accumulator in its registers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass import AddressSpace, Float32, Int32, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+from cutlass import BFloat16, Float16, Float32, Int32, cute
+from cutlass.cute.nvgpu import warpgroup
 
+from warploom.kernels.common.call import VECTOR
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, quotient, thread_index
+from warploom.kernels.common.tma import TileShape
+from warploom.kernels.common.tracing import (
+    WARP_SIZE,
+    Record,
+    assembly,
+    at_caller,
+    elements,
+    hoist,
+    pin,
+    quotient,
+    thread_index,
+)
 
 ROWS = 64
 WARPS = 4  # in a warpgroup
 WARP_ROWS = ROWS // WARPS
 THREADS = WARPS * WARP_SIZE
 _DEPTH = 16
+_SWIZZLE_MODES = {64: 1, 32: 2}  # by the panel's width
+_TYPE_NAMES = {BFloat16: "bf16", Float16: "f16"}
 
 
-def _major(tile: cute.Tensor) -> Any:
-    return OperandMajorMode.MN if cute.flatten(tile.stride)[0] == 1 else OperandMajorMode.K
+class Operand(NamedTuple):
+    """A matrix in shared memory as an MMA reads it: `rows` rows of M or N, by the whole of K.
 
+    A tile whose columns are K is K-major. Its transpose is MN-major.
+    """
 
-def _tiled_mma(dtype: Any, columns: int, a: cute.Tensor | None = None, b: cute.Tensor | None = None) -> Any:
-    source = warpgroup.OperandSource.RMEM if a is None else warpgroup.OperandSource.SMEM
-    majors = [OperandMajorMode.K if tile is None else _major(tile) for tile in (a, b)]
-    return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(dtype, Float32, (ROWS, columns, _DEPTH), source, *majors))
+    start: Int32  # the low half of its matrix descriptor
+    shape: TileShape
+    dtype: Any
+    is_transposed: bool
+    rows: int
+
+    @staticmethod
+    def of(buffer: cute.Pointer, shape: TileShape, is_transposed: bool = False) -> "Operand":
+        start = shape.descriptor_start(buffer, is_transposed)
+        return Operand(
+            start, shape, buffer.dtype, is_transposed, shape.columns if is_transposed else shape.rows
+        )
+
+    def part(self, rows: int, index: Int32) -> "Operand":
+        step = self.shape.offset(0, rows) if self.is_transposed else self.shape.offset(rows, 0)
+        return self._replace(start=self.start + index * (step // VECTOR), rows=rows)
+
+    def stage(self, index: Int32) -> "Operand":
+        return self._replace(start=self.start + index * (self.shape.size // VECTOR))
+
+    def hoisted(self) -> "Operand":
+        """Hide where the descriptor came from, or ptxas would work it out again in every turn of a loop."""
+        return self._replace(start=cute.arch.make_warp_uniform(self.start))
+
+    def walk(self, name: str, start: str) -> list[str]:
+        """For each MMA along K, PTX that leaves its descriptor in the register `name`.
+
+        Stepping the low half in place is the one form that ptxas turns into a single instruction.
+        """
+        high = self.shape.offset(8, 0) // VECTOR | _SWIZZLE_MODES[self.shape.panel] << 30
+        return [f"mov.b64 {name}, {{{start}, {high}}};"] + [
+            f"mov.b64 {{low, high}}, {name}; add.s32 low, low, {step}; mov.b64 {name}, {{low, high}};"
+            for step in self.shape.descriptor_steps(self.is_transposed, _DEPTH)
+        ]
 
 
 def accumulator(columns: int, first_row: Int32 = 0, first_column: Int32 = 0) -> Fragment:
     """For the 64 rows that start at `first_row` of a tile. A thread has two rows, and pairs of columns."""
-    values = cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
+    values = cute.make_rmem_tensor(columns // 2, Float32)
     layout = cute.make_layout((2, (2, columns // 8)), stride=(2, (1, 4)))
     thread = thread_index() & THREADS - 1
     row = first_row + quotient(thread, WARP_SIZE) * WARP_ROWS + quotient(thread & WARP_SIZE - 1, 4)
@@ -35,41 +81,70 @@ def accumulator(columns: int, first_row: Int32 = 0, first_column: Int32 = 0) -> 
 
 
 @at_caller
-def multiply(out: Fragment, a: cute.Tensor, b: cute.Tensor, accumulate: Any) -> None:
-    """Start `out (+)= a @ b.T` as one group. `a` is a tile in shared memory, or a rounded accumulator."""
-    in_registers = a.memspace == AddressSpace.rmem
-    mma = _tiled_mma(b.element_type, cute.size(b, mode=[0]), None if in_registers else a, b)
-    part = mma.get_slice(0)  # descriptors are the same for every thread
-    steps = cute.size(b, mode=[1]) // _DEPTH
-    if in_registers:
-        a = cute.make_tensor(a.iterator, cute.make_layout(((2, 2, 2), 1, steps)))
-    else:
-        a = mma.make_fragment_A(part.partition_A(a))
-    b = mma.make_fragment_B(part.partition_B(b))
-    warpgroup.fence()
-    for step in range(steps):
-        mma.set(warpgroup.Field.ACCUMULATE, accumulate if step == 0 else True)
-        cute.gemm(mma, out.values, a[None, None, step], b[None, None, step], out.values)
-    warpgroup.commit_group()
+def multiply(out: Fragment, a: Operand | cute.Tensor, b: Operand, accumulate: bool) -> None:
+    """Start `out (+)= a @ b.T` as one group. `a` is in shared memory, or is a rounded accumulator.
+
+    It is one block of PTX, so that the compiler cannot sink a write of its registers below the fence.
+    """
+    count, name = cute.size(out.values), _TYPE_NAMES[b.dtype]
+    opcode = (
+        f"wgmma.mma_async.sync.aligned.m{ROWS}n{b.rows}k{_DEPTH}.f32.{name}.{name} {_registers(0, count)}"
+    )
+    lines = ["{", ".reg .b64 a, b;", ".reg .b32 low, high;", "wgmma.fence.sync.aligned;"]
+    for step, find_b in enumerate(b.walk("b", f"${count}")):
+        flags = f"{accumulate or step > 0:d}, 1, 1"
+        if isinstance(a, Operand):
+            find_a = a.walk("a", f"${count + 1}")[step]
+            lines += [find_a, find_b, f"{opcode}, a, b, {flags}, {a.is_transposed:d}, {b.is_transposed:d};"]
+        else:
+            lines += [
+                find_b,
+                f"{opcode}, {_registers(count + 1 + 4 * step, 4)}, b, {flags}, {b.is_transposed:d};",
+            ]
+    inputs = [a.start] if isinstance(a, Operand) else elements(cute.recast_tensor(a, Int32))
+    assembly(
+        "\n".join([*lines, "wgmma.commit_group.sync.aligned;", "}"]),
+        out.values,
+        [b.start, *inputs],
+        accumulate,
+    )
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
 
 
 @at_caller
-def wait(pending: int = 0) -> None:
-    """Wait until only the newest `pending` products are unfinished."""
+def wait(*finished: Fragment, pending: int = 0) -> None:
+    """Wait until only the newest `pending` products are in flight. `finished` may then be read."""
     warpgroup.wait_group(pending)
+    for fragment in finished:
+        pin(fragment.values)
 
 
-@at_caller
-def stage(rounded: cute.Tensor, tile: cute.Tensor) -> None:
-    """Write a warpgroup's rounded accumulator to a tile of 64 rows in shared memory."""
-    atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(transpose=False, num_matrices=4), tile.element_type)
-    copy = cute.make_tiled_copy_C(atom, _tiled_mma(tile.element_type, cute.size(tile, mode=[1])))
-    mine = copy.get_slice(thread_index() & THREADS - 1)
-    cute.copy(copy, mine.retile(rounded), mine.partition_D(tile))
+class Stager(Record):
+    """Writes a warpgroup's rounded accumulator to a tile in shared memory, from the given row and column."""
 
+    def __init__(
+        self, buffer: cute.Pointer, shape: TileShape, first_row: Int32, first_column: Int32 = 0
+    ) -> None:
+        # One stmatrix takes 16 rows by 16 columns, and each lane names the address of 8 columns.
+        thread = thread_index() & THREADS - 1
+        row = first_row + quotient(thread, WARP_SIZE) * WARP_ROWS + (thread & 15)
+        column = first_column + (quotient(thread, 16) & 1) * VECTOR
+        self._shape, self._address = shape, hoist(shape.address(buffer, row, column))
 
-def part(tile: cute.Tensor, rows: int, row_index: Int32, columns: int | None = None, column_index: Int32 = 0) -> cute.Tensor:
-    return cute.local_tile(tile, (rows, columns or cute.size(tile, mode=[1])), (row_index, column_index))
+    @at_caller
+    def write(self, rounded: cute.Tensor, stage: Int32 = 0) -> None:
+        shape, words = self._shape, elements(cute.recast_tensor(rounded, Int32))
+        first = self._address + stage * (2 * shape.size)
+        for step in range(len(words) // 4):
+            panel, column = divmod(16 * step, shape.panel)
+            address = (first ^ 2 * column) + 2 * shape.offset(0, panel * shape.panel)
+            cute.arch.inline_ptx(
+                "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
+                read_only_args=[address, *words[4 * step : 4 * step + 4]],
+            )
 
 
 class NamedBarrier(Record):
