@@ -59,6 +59,7 @@ class Cta:
         self.shared = SharedMemory(size, grid.agents, grid.report)
         self.mbarriers: dict[int, MBarrier] = {}
         self.spare_registers = 0  # given up with setmaxnreg, counted for one lane
+        self.register_requests: dict[tuple[int, int], int] = {}  # by warpgroup and turn
         self.warps: list[Warp] = []
         self.async_users: dict[Agent, tuple[int, bool]] = {}  # the last use of shared memory; is it a store?
         self._barriers: dict[int, HardwareBarrier] = {}

@@ -64,11 +64,10 @@ def reallocate_registers(instruction: Instruction) -> Operation:
                 f"a warp with {warp.register_limit} registers cannot go this way to {count}"
             )
         history = warp.units.setdefault(_Reallocations, _Reallocations())
-        for other in cta.warps:
-            theirs = other.units.get(_Reallocations, [])[len(history) :]
-            if other.index // _WARPGROUP == warp.index // _WARPGROUP and theirs and theirs[0] != count:
-                message = f"warps of one warpgroup ask for {theirs[0]} and {count} registers"
-                warp.grid.report(Hazard("setmaxnreg", message, warning=True))
+        agreed = cta.register_requests.setdefault((warp.index // _WARPGROUP, len(history)), count)
+        if agreed != count:
+            message = f"warps of one warpgroup ask for {agreed} and {count} registers"
+            warp.grid.report(Hazard("setmaxnreg", message, warning=True))
         if extra > cta.spare_registers:
             _check_total(warp, count)
             subject = f"{extra} more registers a thread: the setmaxnreg totals pass the CTA's allocation"
