@@ -95,4 +95,4 @@ def save(ctx: Any, problem: Problem, out: Tensor, lse: Tensor) -> None:
 def restore(ctx: Any) -> tuple[Problem, Tensor, Tensor]:
     out, lse, q, k, v, slopes, sink, *lengths = ctx.saved_tensors
     fields = q, k, v, ctx.batch, Lengths(*lengths[:2]), Lengths(*lengths[2:]), *ctx.options, slopes, sink
-    return Problem(*fields), out, lse
+    return Problem._make((*fields, Descales())), out, lse

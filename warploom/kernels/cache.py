@@ -93,8 +93,9 @@ def _write(path: Path, binary: Binary) -> None:
     partial = path.with_suffix(".partial")  # the lock is held, so one name is enough
     try:
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as entry:
-            for name, content in zip(("host.o", "device.ptx", "device.cubin"), binary, strict=True):
-                entry.writestr(name, content)
+            entry.writestr("host.o", binary.host_code)
+            entry.writestr("device.ptx", binary.ptx)
+            entry.writestr("device.cubin", binary.cubin)
         partial.replace(path)
     except OSError as error:
         _warn_unwritable(error)

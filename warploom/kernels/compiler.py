@@ -63,16 +63,14 @@ def _launch(spec: KernelSpec, stream: CUstream, arguments: Sequence[Any]) -> Non
         return [next(remaining) for _ in range(count)]
 
     kernels = importlib.import_module(f"warploom.kernels.{spec.family}.{spec.kind}")
-    call = Call(
-        *map(by_rows, take(4)), *take(1), Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(2)
-    )
+    tensors = [*map(by_rows, take(4)), *take(1)]
+    call = Call._make([*tensors, Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(2)])
     if spec.kind == "forward":
         kernels.launch(spec, call, *take(1), stream)
     else:
         gradients = Gradients(*map(by_rows, take(4)), *take(2))
-        kernels.launch(
-            spec, call, gradients, Scratch(*take(3), blocks_per_entry(spec, call)), take(2), stream
-        )
+        scratch = Scratch._make([*take(3), blocks_per_entry(spec, call)])
+        kernels.launch(spec, call, gradients, scratch, take(2), stream)
 
 
 class _Entry:

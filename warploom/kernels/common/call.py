@@ -15,7 +15,7 @@ def element_type(spec: KernelSpec) -> Any:
 
 
 def by_rows(tensor: cute.Tensor) -> cute.Tensor:
-    """View (batch, length, heads, dim) as (length, dim, heads, batch). The interface has checked alignment."""
+    """View (batch, length, heads, dim) as (length, dim, heads, batch). The host has checked alignment."""
 
     def stride(axis: int) -> Int64:
         # The stride of an axis of one element can be anything.

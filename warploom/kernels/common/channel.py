@@ -95,7 +95,7 @@ class Channel(Record):
 
 
 @cute.jit
-def _initialise(parts: tuple) -> None:
+def _initialise(parts: tuple[Any, ...]) -> None:
     if cute.arch.thread_idx()[0] == 0:
         for part in parts:
             part.initialise()

@@ -109,7 +109,7 @@ def _load_floats(source: cute.Tensor) -> list[Float32]:
 
 
 def _row_product(spec: KernelSpec, block: _QueryBlock, a: cute.Tensor, b: cute.Tensor, row: Int32) -> Float32:
-    """Rows and columns past the end are read from the last ones and dropped, so that no load waits for a branch."""
+    """Past the end, the last row and columns are read again and dropped: no load waits for a branch."""
     lane, pieces, total = thread_index() & _ROW_LANES - 1, quotient(a.shape[1], VECTOR), Float32(0)
     for first in range(0, spec.v_dim // VECTOR, _ROW_LANES):
         piece = least(first + lane, pieces - 1)
@@ -230,7 +230,7 @@ def blocks_per_entry(spec: KernelSpec, call: Call) -> Int32:
 
 
 class Shares(Channel):
-    """A channel for pieces of a key tile's share of dQ. A block of the sums is `pieces` of them, end to end."""
+    """A channel for pieces of a key tile's share of dQ. A block of the sums is `pieces` of them in a row."""
 
     def __init__(self, smem: Any, spec: KernelSpec, pieces: int, stages: int, producer_warps: int) -> None:
         super().__init__(smem, stages, consumer_warps=1, producer_warps=producer_warps)
@@ -270,7 +270,7 @@ def add_to_sums(shares: Shares, tiles: Scheduler, scratch: Scratch, options: Opt
 
 
 def turn_of(spec: KernelSpec, band: Any, first_key: Any, block: Any) -> Any:
-    """How many key tiles add to this query block before the one at `first_key`. Only those that see it count."""
+    """How many of the key tiles that see this query block add to it before the one at `first_key`."""
     tile_q, tile_k, _ = spec.config
     return quotient(first_key, tile_k) - quotient(band.transposed().first_column(block * tile_q), tile_k)
 
@@ -279,7 +279,8 @@ def _add_piece(shares: Shares, target: cute.Pointer) -> None:
     shares.wait()
     with cute.arch.elect_one():
         cute.arch.inline_ptx(
-            f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{{$r0}}], [{{$r1}}], {4 * shares.size};",
+            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 "
+            f"[{{$r0}}], [{{$r1}}], {4 * shares.size};",
             read_only_args=[target.toint(), shares.piece.toint()],
         )
         cute.arch.cp_async_bulk_commit_group()

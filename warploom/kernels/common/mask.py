@@ -21,7 +21,7 @@ class Blocks(NamedTuple):
     end: Integer
 
     @property
-    def count(self) -> Integer:  # type: ignore[override]
+    def count(self) -> Integer:
         return self.end - self.first
 
     @property

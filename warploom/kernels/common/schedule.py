@@ -90,10 +90,9 @@ def own_tile(spec: KernelSpec) -> int:
 def section_heads(spec: KernelSpec, other_length: Integer, group: Integer) -> Integer:
     """How many of the own side's heads share L2."""
     if spec.kind == "forward":
-        return (
-            greatest(quotient(_L2_BYTES // (2 * (spec.qk_dim + spec.v_dim)), greatest(other_length, 1)), 1)
-            * group
-        )
+        key_heads = quotient(_L2_BYTES // (2 * (spec.qk_dim + spec.v_dim)), greatest(other_length, 1))
+        # Short keys and a large group would take the product past 32 bits.
+        return greatest(least(key_heads, quotient(2**30, group)), 1) * group
     # The backward streams Q, dO and the fp32 sums of dQ, for each query head.
     rows = quotient(_L2_BYTES // (6 * spec.qk_dim + 2 * spec.v_dim), group)
     return greatest(quotient(rows, greatest(other_length, 1)), 1)
@@ -102,7 +101,7 @@ def section_heads(spec: KernelSpec, other_length: Integer, group: Integer) -> In
 def order(
     spec: KernelSpec, index: Integer, blocks: Integer, heads: Integer, section: Integer
 ) -> tuple[Any, Any]:
-    """The block and head of the `index`th tile. Under a causal mask, late queries and early keys cost most."""
+    """The block and head of the `index`th tile. If causal, late queries and early keys cost most."""
     section = least(section, heads)
     first_head = quotient(index, section * blocks) * section
     index, width = index - first_head * blocks, least(section, heads - first_head)

@@ -9,7 +9,8 @@
 A tile is a block of keys of one key head. It visits the query blocks that see it, for each query head of
 its group, so dK and dV are summed in registers. Scores are transposed, with keys as rows:
 
-    S = K Q'    P = exp(S - LSE)    dP = V dO'    dS = P (dP - delta)    dV += P dO    dK += dS Q    dQ = dS' K
+    S = K Q'      P = exp(S - LSE)       dV += P dO
+    dP = V dO'    dS = P (dP - delta)    dK += dS Q    dQ = dS' K
 
 Each of the two warpgroups owns 64 keys, and multiplies by P and dS from its registers. Wide heads leave
 no room for that. Then the two *share* 64 keys: each scores half of the queries, and sums half of the columns.
@@ -86,7 +87,7 @@ class Shapes(Record):
         return cute.make_layout(((2, 4, 2, rows // 16), 2), stride=((1, 4, 2, 16), rows))
 
     def sums_layout(self) -> cute.Layout:
-        """(row, column), in the order of the accumulators, so that a warp stores 512 adjacent bytes at once."""
+        """(row, column), in the accumulators' order, so that a warp stores 512 adjacent bytes at once."""
         slabs = self.spec.config.tile_q // mma.WARP_ROWS
         shape = (8, 2, slabs), (2, 4, self.spec.qk_dim // 8)
         return cute.make_layout(shape, stride=((16, 2, 128), (1, 4, 128 * slabs)))
@@ -168,7 +169,8 @@ class Operands(Record):
 
     def __init__(self, pipe: Pipeline, group: Int32) -> None:
         shapes, self.group = pipe.shapes, group
-        self.key_part, self.column_part = (0, group) if shapes.shared_keys else (group, 0)
+        self.key_part: Int32 = 0 if shapes.shared_keys else group
+        self.column_part: Int32 = group if shapes.shared_keys else 0
         self.k, self.v = (
             Operand.of(x.buffer, x.shape).part(mma.ROWS, self.key_part).hoisted() for x in (pipe.k, pipe.v)
         )
@@ -396,9 +398,10 @@ def launch(
 ) -> None:
     shapes, work = Shapes(spec), Work.of(spec, call, plans[1])
     tensors = Tensors(
-        *map(
-            Mapped.of, (call.q, call.k, call.v, gradients.d_out), (shapes.q, shapes.k, shapes.v, shapes.d_out)
-        ),
+        Mapped.of(call.q, shapes.q),
+        Mapped.of(call.k, shapes.k),
+        Mapped.of(call.v, shapes.v),
+        Mapped.of(gradients.d_out, shapes.d_out),
         Mapped.of(gradients.dk, shapes.k._replace(rows=mma.WARP_ROWS), store=True),
         Mapped.of(gradients.dv, shapes.v._replace(rows=mma.WARP_ROWS), store=True),
     )
