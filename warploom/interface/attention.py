@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warploom.interface import dispatch, launch, reference
 from warploom.interface.autograd import KernelAttention, wants_determinism
-from warploom.interface.checks import Window, check_buffer, check_flag, check_hint, make_problem
+from warploom.interface.checks import Window, check_buffer, check_flag, check_hint, make_problem, problem_for
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem
 from warploom.interface.targets import target_of
@@ -67,10 +67,19 @@ def flash_attn_varlen_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    bottom_right: bool = True,
+    window_size: Window = (-1, -1),
+    softcap: float | None = 0.0,
+    alibi_slopes: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     out: Tensor | None = None,
-    **options: Any,
 ) -> Any:
     """Attention over sequences of different lengths, with the options of `flash_attn_func`.
 
@@ -80,7 +89,25 @@ def flash_attn_varlen_func(
     """
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
-    problem = make_problem(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, **options)
+    problem = make_problem(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        seqused_q,
+        seqused_k,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        bottom_right=bottom_right,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        learnable_sink=learnable_sink,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
     return _attend(problem, deterministic, return_lse, out)
 
 
@@ -128,16 +155,16 @@ def explain(
     out: Tensor | None = None,
     **options: Any,
 ) -> Explanation:
-    """Say which kernel a call would use, or why none. It takes either call's options, and compiles nothing."""
-    problem = make_problem(q, k, v, **options)
+    """Which kernel a call would use, or why none. It takes either call's options, and compiles nothing."""
+    check_hint("max_seqlen_q", max_seqlen_q)
+    check_hint("max_seqlen_k", max_seqlen_k)
+    problem = problem_for("explain", q, k, v, options)
     target = target_of(q)
     if target is None:
         return Explanation(reason=f"q is on {q.device}, which is not a GPU that warploom has kernels for")
-    if (
-        reason := "there are no queries or no keys"
-        if dispatch.is_empty(problem)
-        else dispatch.obstacle(problem)
-    ):
+    if dispatch.is_empty(problem):
+        return Explanation(reason="there are no queries or no keys")
+    if reason := dispatch.obstacle(problem):
         return Explanation(reason=reason)
     ordered = wants_determinism(check_flag("deterministic", deterministic))
     forward = dispatch.spec_for("forward", problem, target.arch)

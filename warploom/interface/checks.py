@@ -1,5 +1,6 @@
 """Argument checks: from what the user passed to a `Problem`, or an error that names the argument."""
 
+import inspect
 import math
 import operator
 import os
@@ -70,6 +71,17 @@ def make_problem(
         problem = problem._replace(descales=Descales(q_descale, k_descale, v_descale))
         _check_fp8(problem)
     return problem
+
+
+_OPTIONS = frozenset(inspect.signature(make_problem).parameters)
+
+
+def problem_for(function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Problem:
+    """For a public function that passes its options on. A misspelt one is blamed on that function."""
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    return make_problem(q, k, v, **options)
 
 
 def check_flag(name: str, value: Any) -> bool:

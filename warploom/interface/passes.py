@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warploom.interface import dispatch, launch, reference
 from warploom.interface.autograd import wants_determinism
-from warploom.interface.checks import check_buffer, check_flag, check_float, make_problem
+from warploom.interface.checks import check_buffer, check_flag, check_float, problem_for
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem
 
@@ -16,8 +16,8 @@ from warploom.interface.problem import Problem
 def flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, *, out: Tensor | None = None, lse: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """Return (out, lse), in the given buffers. The options are the varlen call's, offsets included."""
-    problem = make_problem(q, k, v, **options)
+    """Return (out, lse), in the given buffers. It takes the varlen call's lengths and options."""
+    problem = problem_for("flash_attn_forward", q, k, v, options)
     if out is not None:
         check_buffer("out", out, problem.out_shape, problem.out_dtype, q)
     if lse is not None:
@@ -49,7 +49,7 @@ def flash_attn_backward(
     `out` and `lse` may be merged over more keys than k holds. Then dk and dv are the gradients of these
     keys, and dq is their share. Buffers are overwritten, not added to.
     """
-    problem, buffers = make_problem(q, k, v, **options), launch.Buffers(dq, dk, dv)
+    problem, buffers = problem_for("flash_attn_backward", q, k, v, options), launch.Buffers(dq, dk, dv)
     _check_backward(problem, out, lse, d_out, d_lse, buffers)
     ordered = wants_determinism(check_flag("deterministic", deterministic))
     target = dispatch.route(problem)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from warploom.native.binary import Binary
 
 _ARCHITECTURES = {(9, 0): "sm90"}
+ARCHITECTURES = tuple(_ARCHITECTURES.values())
 
 
 class Target(NamedTuple):
@@ -64,8 +65,8 @@ def emulate(arch: str, *, seed: int = 0, schedule: str = "random", sm_count: int
     """
     from warploom.emulator import Device
 
-    if arch not in _ARCHITECTURES.values():
-        raise ValueError(f"arch must be one of {tuple(_ARCHITECTURES.values())}, not {arch!r}")
+    if arch not in ARCHITECTURES:
+        raise ValueError(f"arch must be one of {ARCHITECTURES}, not {arch!r}")
     device = Device(arch, seed=seed, schedule=schedule, sm_count=sm_count)
     token = _emulated.set(
         Target(arch, device.sm_count, lambda spec: partial(device.call, compiled(spec)), True)
