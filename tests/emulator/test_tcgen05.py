@@ -13,6 +13,7 @@ from tests.emulator.handwritten import (
     expect,
     init,
     run,
+    source_of,
     stage,
     tiled,
     wait,
@@ -117,6 +118,15 @@ def test_broken_twins(name):
 def test_a_commit_covers_only_earlier_mmas():
     body = edit(edit(KERNEL, f"COMMIT: @first {COMMIT}"), "SECOND:", f"SECOND: @first {COMMIT}")
     assert_reported(body, "race", "SECOND", tensors, "sm100", warps=4)
+
+
+def test_a_cta_must_outlive_its_commit():
+    body = f"{init(1)}\n@first {COMMIT}\n{wait('smem', 0)}"
+    device = Device("sm100", schedule="late", sm_count=1, allow_warnings=True)
+    assert not run(body, device=device, ctas=9).warnings
+    (warning,) = run(edit(body, wait("smem", 0)), device=device, ctas=9).warnings
+    assert warning.kind == "early-exit"
+    assert source_of(body, COMMIT) in str(warning)
 
 
 PAIR = f"""

@@ -195,18 +195,20 @@ def commit(instruction: Instruction) -> Operation:
     multicast = instruction.slot(1, U16) if instruction.take("multicast::cluster") else None
 
     def signal(warp: Warp, cta: Cta, offset: int) -> None:
-        queue, barrier = _queue(warp), cta.resident().mbarrier(offset)
+        queue, barrier, site = _queue(warp), cta.resident().mbarrier(offset), warp.site
         clock = warp.order.release(alone=True)
         barrier.check_use(clock, from_afar=True)
         join(clock[TENSOR], clock[FORMAL])  # a commit includes the fence::before_thread_sync
         clock[:, queue.agent.index] = queue.agent.time
 
         def arrive() -> None:
-            if not cta.warps:
-                warp.grid.report(Hazard("early-exit", f"a commit arrives after {cta.name} has exited", True))
-            barrier.arrive(1, clock)
+            if cta.warps:
+                barrier.arrive(1, clock)
+            else:  # the barrier's agent may belong to the next CTA by now
+                message = f"the commit at {site} arrives after {cta.name} has exited"
+                warp.grid.report(Hazard("early-exit", message, warning=True))
 
-        queue.push(arrive, warp.site)
+        queue.push(arrive, site)
 
     def run(warp: Warp) -> Signal:
         for lane in warp.lanes.tolist():
