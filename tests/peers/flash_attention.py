@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import types
 import warnings
 from pathlib import Path
@@ -70,7 +71,13 @@ class Host:
         compiled = self._compile(*args, options=f"{options} {keep}", **kwargs)
         compiled.export_to_c(str(self.folder / "host.o"), ENTRY)
         binary = Binary((self.folder / "host.o").read_bytes(), compiled.__ptx__, compiled.__cubin__)
-        return lambda *arguments: self.device.call(binary, *arguments)
+
+        def emulated(*arguments):
+            start = time.process_time()
+            self.device.call(binary, *arguments)
+            self.seconds += time.process_time() - start
+
+        return emulated
 
     def run_case(self, q, k, v, d_out=None, schedule="random", **options):
         from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
@@ -78,6 +85,7 @@ class Host:
         from warploom.emulator import Device
 
         self.device = Device(self.arch, schedule=schedule, sm_count=self.sm_count, allow_warnings=True)
+        self.seconds = 0.0
         inputs = [aligned(x).requires_grad_(d_out is not None) for x in (q, k, v)]
         attend = flash_attn_func if q.ndim == 4 else flash_attn_varlen_func
         out, lse = attend(*inputs, return_lse=True, **options)
@@ -86,7 +94,8 @@ class Host:
             {**vars(launch), "warnings": [(each.kind, str(each)) for each in launch.warnings]}
             for launch in self.device.launches
         ]
-        return {"out": out.detach(), "lse": lse.detach(), "gradients": gradients, "launches": launches}
+        results = {"out": out.detach(), "lse": lse.detach(), "gradients": gradients}
+        return {**results, "launches": launches, "seconds": self.seconds}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,73 @@
+"""The emulator's proof: FlashAttention-4 is right on hardware, so it must be right here, with no error."""
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.peers import flash_attention
+from warploom.emulator.queues import SCHEDULES
+
+OUT_BUDGET, GRADIENT_BUDGET = 0.005, 0.006
+HEADS = 2
+
+
+def expected_warnings(arch, dim, packed, schedule):
+    """By a part of the kernel's name. The others have none."""
+    whole_warp_store = set() if packed else {"repeated-store"}
+    if arch == "sm90":
+        forward, backward = {"phase-overrun", "repeated-store"}, whole_warp_store
+    else:
+        forward = {"tcgen05-fence", "unpublished", *whole_warp_store}
+        backward = {"tcgen05-fence", *whole_warp_store}
+        backward |= {"setmaxnreg"} if packed else {"early-exit", "phase-overrun"}
+        backward |= {"mbarrier", "setmaxnreg"} if dim == 128 else set()
+        backward |= {"early-exit"} if schedule == "late" else set()  # nobody waits for its last commit
+    return {"flash_fwd": forward, "flash_bwd_preprocess": {"race"}, f"flash_bwd_{arch}": backward}
+
+
+def prove(arch, dim, causal, schedules, packed=False):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(length, HEADS, dim) for length in (300, 428, 428, 300)]
+    q, k, v, d_out = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
+    options, hints = {"causal": causal}, {}
+    if packed:  # two sequences, and one key head
+        k, v = k[:, :1].contiguous(), v[:, :1].contiguous()
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = torch.tensor([[0, 70, 300], [0, 130, 428]]).int()
+        hints = {"max_seqlen_q": 230, "max_seqlen_k": 298}
+    else:
+        q, k, v, d_out = q[None], k[None], v[None], d_out[None]
+    out, lse = oracle.attention(q, k, v, **options)
+    gradients = oracle.gradients(q, k, v, d_out, **options)
+
+    case = {"q": q, "k": k, "v": v, "d_out": d_out, **options, **hints}
+    results = flash_attention.call(arch, [{**case, "schedule": each} for each in schedules])
+    for schedule, result in zip(schedules, results, strict=True):
+        count = sum(launch["instructions"] for launch in result["launches"])
+        print(f"\n{arch}, dim {dim}: {count:,} warp instructions in {result['seconds']:.1f} s of CPU")
+        assert oracle.relative_error(result["out"], out) < OUT_BUDGET
+        assert oracle.relative_error(result["lse"], lse) < 1e-5
+        for actual, expected in zip(result["gradients"], gradients, strict=True):
+            assert oracle.relative_error(actual, expected) < GRADIENT_BUDGET
+        known = expected_warnings(arch, dim, packed, schedule)
+        for launch in result["launches"]:
+            kinds = next((kinds for part, kinds in known.items() if part in launch["name"]), set())
+            assert {kind for kind, _ in launch["warnings"]} == kinds, launch["name"]
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_causal_forward_and_backward(arch):
+    prove(arch, 128, causal=True, schedules=["random"])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_every_schedule(arch, dim, causal):
+    prove(arch, dim, causal, SCHEDULES)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_packed_batches(arch):
+    prove(arch, 64, causal=True, schedules=SCHEDULES, packed=True)
