@@ -68,7 +68,8 @@ class Band(NamedTuple):
         low, high = self.first_column(first_row), self.end_column(last_row)
         first = quotient(low, width)
         end = select((first_row <= last_row) & (low < high), ceil_quotient(high, width), first)
-        interior_first = least(ceil_quotient(self.first_column(last_row), width), end)
+        # In a tile of spare rows, `last_row` lies above the tile, and its first column before `first`.
+        interior_first = least(greatest(ceil_quotient(self.first_column(last_row), width), first), end)
         interior_end = least(quotient(self.end_column(first_row), width), end)
         if hide_spare_rows:
             interior_end = select(first_row + height > self.rows, 0, interior_end)
