@@ -224,6 +224,8 @@ class KeyGradients(Record):
             mma.accumulator(dim // shapes.split, first_key) for dim in (spec.qk_dim, spec.v_dim)
         )
         self.logits = Logits(spec, pipe.options)
+        # Reading the statistics before a wait hides their latency, if there are registers to hold them.
+        self.reads_ahead = self.queries <= mma.ROWS and not spec.softcap
         self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS)
 
     @cute.jit
@@ -283,7 +285,7 @@ class KeyGradients(Record):
     def differentiate_softmax(self, first_query: Int32, slope: Float32 | None, masked: bool) -> None:
         """From S and dP, which are still in flight, to P and dS."""
         spec, tile, scores, d_scores = self.pipe.spec, self.tile, self.scores, self.d_scores
-        lse = self.read_statistic(0)
+        lse = self.read_statistic(0) if self.reads_ahead else None
         mma.wait(scores, pending=1)
         self.logits.cap(scores)
         if spec.softcap:  # while the tanh is at hand
@@ -295,6 +297,7 @@ class KeyGradients(Record):
             apply_mask(
                 scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
             )
+        lse = self.read_statistic(0) if lse is None else lse
         for row, column in scores.positions():
             scores[row, column] = exp2(self.logits.minus(scores[row, column], lse[column]))
         # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
@@ -305,8 +308,9 @@ class KeyGradients(Record):
         d_scores.values.store(d_scores.values.load() * scores.values.load())
 
     def subtract_delta(self) -> None:
-        delta = self.read_statistic(1)
+        delta = self.read_statistic(1) if self.reads_ahead else None
         mma.wait(self.d_scores)
+        delta = self.read_statistic(1) if delta is None else delta
         for row, column in self.d_scores.positions():
             self.d_scores[row, column] -= delta[column]
 
