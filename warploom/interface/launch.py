@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.interface.dispatch import spec_for
-from warploom.interface.layouts import batched, readable, writable
+from warploom.interface.layouts import batched, overlap, readable, writable
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target
 from warploom.kernels.spec import KernelSpec, most_blocks, plan_ints
@@ -23,11 +23,14 @@ class Buffers(NamedTuple):
     dv: Tensor | None = None
 
 
-def forward(problem: Problem, target: Target, buffer: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return out, which is `buffer` if the kernel could write it, and the LSE."""
+def forward(
+    problem: Problem, target: Target, buffer: Tensor | None = None, lse: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return out and the LSE, which are the given buffers if the kernel could write those."""
     q, spec = problem.q, spec_for("forward", problem, target.arch)
     out = writable(buffer, q, problem.out_shape, (q, problem.k, problem.v))
-    lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    if lse is None or any(overlap(lse, x) for x in (q, problem.k, problem.v, out)):
+        lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
     plan = None if spec.static_schedule else _plan(spec, problem, q, spec.config.tile_q)
     target.function(spec)(*_call(problem, target, batched(out), lse), plan)
     return out, lse

@@ -23,7 +23,9 @@ def flash_attn_forward(
     if lse is not None:
         check_buffer("lse", lse, problem.lse_shape, torch.promote_types(problem.out_dtype, torch.float32), q)
     target = dispatch.route(problem)
-    results = reference.attention(problem, True) if target is None else launch.forward(problem, target, out)
+    results = (
+        reference.attention(problem, True) if target is None else launch.forward(problem, target, out, lse)
+    )
     assert results[1] is not None
     return deliver(results[0], out), deliver(results[1], lse)
 
