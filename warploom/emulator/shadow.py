@@ -1,5 +1,7 @@
 """Shadow memory: who last wrote and read each cell, checked against each new access."""
 
+import math
+import mmap
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +17,8 @@ SHARED_MEMORY, GLOBAL_MEMORY, TENSOR_MEMORY = "shared memory", "global memory", 
 _AGENT_BITS = 16
 _AGENT_MASK = (1 << _AGENT_BITS) - 1
 _ATOMIC = 128  # added to a writer's lane
+_SPARSE_FROM_BYTES = 2**26
+_MAP_NORESERVE = 0x4000  # Linux's; Python names it only from 3.13
 
 
 # An index into a shadow. That of an ordinary access has one row for each lane.
@@ -23,6 +27,14 @@ Cells = Any
 
 def _distinct(stamps: Array) -> list[int]:
     return list((stamps[:1] if is_uniform(stamps) else np.unique(stamps)).tolist())
+
+
+def _zeros(shape: int | tuple[int, int], dtype: Any) -> Array:
+    """A view with large strides spans far more than it uses, so a large shadow reserves no memory."""
+    size = (shape if isinstance(shape, int) else math.prod(shape)) * np.dtype(dtype).itemsize
+    if size < _SPARSE_FROM_BYTES:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype).reshape(shape)
 
 
 class Shadow:
@@ -38,8 +50,8 @@ class Shadow:
     ) -> None:
         self._space, self._agents, self._report = space, agents, report
         self._track_reads = track_reads
-        self._writes = np.zeros(shape, np.int64)  # time, then agent
-        self._writer_lanes = np.zeros(shape, np.uint8)
+        self._writes = _zeros(shape, np.int64)  # time, then agent
+        self._writer_lanes = _zeros(shape, np.uint8)
         self._reads: dict[Agent, Array] = defaultdict(lambda: np.zeros(shape, np.int32))
         self._last_reads: dict[Agent, int] = {}
 
