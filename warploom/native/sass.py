@@ -30,6 +30,11 @@ class Loop(NamedTuple):
     def opcodes(self) -> Counter[str]:
         return Counter(instruction.opcode for instruction in self.instructions)
 
+    @property
+    def scores(self) -> int:
+        """For each thread and turn. A score takes an exponential, and so does each of a few rows' decays."""
+        return self.count_of("MUFU.EX2") // 8 * 8
+
     def count_of(self, prefix: str) -> int:
         return sum(instruction.opcode.startswith(prefix) for instruction in self.instructions)
 

@@ -1,0 +1,26 @@
+"""The architectures that every kernel test runs on."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.kernels.cases", "tests.kernels.machine")
+
+from tests.kernels.machine import Machine  # noqa: E402
+
+ARCHITECTURES = ["sm90"]
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def arch(request):
+    return request.param
+
+
+@pytest.fixture
+def machine(arch):
+    """A GPU of the architecture if one is present, or else the emulator."""
+    return Machine.best(arch)
+
+
+@pytest.fixture
+def emulator(arch):
+    """For the checks that only the emulator can make."""
+    return Machine(arch)

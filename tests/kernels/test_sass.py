@@ -1,0 +1,54 @@
+"""What ptxas made of the kernels."""
+
+import re
+
+import pytest
+
+from tests.kernels.cases import CAUSAL, FULL, PACKED, SHARED
+from warploom.kernels import cache
+from warploom.native import cubin, sass
+
+both_passes = pytest.mark.parametrize("kind", ["forward", "backward"])
+
+# Instructions for each score in FlashAttention-4 4.0.0b43's loops at dim 128, and the share of it allowed.
+FLASH_ATTENTION_4 = {
+    "sm90": {"forward": {"full": 7.1, "causal": 7.1}, "backward": {"full": 11.6, "causal": 13.8}},
+}
+ALLOWED_SHARE = {"forward": 1.0, "backward": 0.92}
+MASK_CODE = ("FSEL", "SEL", "R2P", "FSETP")
+
+
+def compiled(variant, kind, arch):
+    return cache.get(variant.spec(kind, arch))
+
+
+@both_passes
+@pytest.mark.parametrize("variant", SHARED, ids=str)
+def test_spills(arch, variant, kind):
+    """None at dim 128, and in no kernel's interior loop."""
+    code = compiled(variant, kind, arch).cubin
+    interior = sass.softmax_loops(code)[0]
+    assert interior.count_of("LDL") == interior.count_of("STL") == 0
+    if variant.dim == 128:
+        assert {each.stack_bytes for each in cubin.resources(code).values()} == {0}
+
+
+@both_passes
+@pytest.mark.parametrize("variant", SHARED, ids=str)
+def test_no_wgmma_is_serialised(arch, variant, kind):
+    """The last HGMMA of a group signals the scoreboard gsb0. If ptxas serialises them, every one does."""
+    binary = compiled(variant, kind, arch)
+    signals = re.findall(r"HGMMA[^;]*gsb0", sass.disassemble(binary.cubin))
+    assert len(signals) == binary.ptx.count("wgmma.commit_group")
+
+
+@both_passes
+@pytest.mark.parametrize("variant", [FULL, CAUSAL, PACKED], ids=str)
+def test_the_interior_loop_is_short_and_has_no_mask_code(arch, variant, kind):
+    interior, *_, edge = sass.softmax_loops(compiled(variant, kind, arch).cubin)
+    scores = interior.scores
+    assert not any(map(interior.count_of, MASK_CODE))
+    assert interior.size / scores <= ALLOWED_SHARE[kind] * FLASH_ATTENTION_4[arch][kind][variant.mask]
+    # The mask costs a select for each score, and no branch.
+    assert edge.count_of("FSEL") + edge.count_of("SEL") >= scores
+    assert edge.count_of("BRA") <= interior.count_of("BRA") + 2
