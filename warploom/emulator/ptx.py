@@ -92,14 +92,20 @@ _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 _ADDRESS = re.compile(rf"\[\s*({_NAME})\s*(?:\+\s*(-?\w+))?\s*(?:,\s*\{{([^}}]*)\}})?\s*\]")
 _LONG_VECTOR = re.compile(r"\{[^}]{40,}\}")
 _LOCATION = re.compile(r"(\d+)\s+(\d+)\s+\d+")
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _DIRECTIVES = {
     "reqntid", "maxntid", "minnctapersm", "maxnreg", "reqnctapercluster", "explicitcluster", "maxclusterrank",
 }  # fmt: skip
 
 
+def without_drifting_lines(text: str) -> str:
+    """Inline assembly comes from one line of Python, but LLVM numbers its lines onwards from there."""
+    return _INLINE_ASSEMBLY.sub(lambda block: re.sub(r"\.loc\s[^\n]*", "", block[0]), text)
+
+
 def parse(text: str) -> dict[str, Kernel]:
     files = {int(n): PurePath(path).name for n, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text)}
-    text = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL)
+    text = re.sub(r"//[^\n]*|/\*.*?\*/", "", without_drifting_lines(text), flags=re.DOTALL)
     target = re.search(r"\.target\s+(\w+)", text)
     if target is None:
         raise Unsupported("the PTX names no .target")
