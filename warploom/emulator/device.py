@@ -23,6 +23,7 @@ class Device:
         schedule: str = "random",
         sm_count: int = 2,
         allow_warnings: bool = False,
+        deterministic: bool = False,
     ) -> None:
         if arch not in ARCHITECTURES:
             raise ValueError(f"arch must be one of {ARCHITECTURES}, not {arch!r}")
@@ -36,7 +37,7 @@ class Device:
         self.arch, self.sm_count = arch, operator.index(sm_count)
         self.launches: list[Launch] = []
         self._settings = Settings(
-            random.Random(operator.index(seed)), schedule, self.sm_count, allow_warnings
+            random.Random(operator.index(seed)), schedule, self.sm_count, allow_warnings, deterministic
         )
         self._last_written: list[Extent] = []
 

@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     schedule: str
     sm_count: int
     allow_warnings: bool
+    deterministic: bool
 
 
 class Grid:
@@ -86,6 +87,13 @@ class Grid:
             self._warned.add(key)
             hazard.where = warp.location() if warp else ""
             self.launch.warnings.append(hazard)
+
+    def note_unordered_sum(self) -> None:
+        self.launch.unordered_reductions += 1
+        if self._settings.deterministic:
+            self.report(
+                Hazard("unordered-sum", "this floating-point sum is not ordered after the one before")
+            )
 
     def run(self, written_before: Iterable[Extent]) -> list[Extent]:
         """Run to the end. Takes the memory that the previous launch wrote, and returns this one's."""

@@ -202,7 +202,8 @@ def _store(source: Pointer, describe: _Describe, reduces: bool) -> Operation:
         cta.shared.note(chunks, CHUNK, _async_access(warp, reads.agent, time, SHARED_PROXY), write=False)
         cta.async_users[reads.agent] = time, True
         write = _async_access(warp, writes.agent, writes.agent.tick(warp.site), GLOBAL_PROXY, reduces)
-        warp.grid.launch.unordered_reductions += copy.far.note(write, write=True)
+        if copy.far.note(write, write=True):
+            warp.grid.note_unordered_sum()
         warp.grid.launch.global_bytes_written += copy.far.bytes_inside
         taken: list[Array] = []
 

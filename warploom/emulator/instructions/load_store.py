@@ -150,8 +150,8 @@ def atomic(instruction: Instruction) -> Operation:
             _acquire(warp, block, addresses, ordering in ("acquire", "acq_rel"))
         unordered = block.note(rows, size, warp.access(atomic=True), write=True)
         _count(warp, block, size * len(rows), write=True)
-        if dtype is F32:
-            warp.grid.launch.unordered_reductions += unordered
+        if unordered and dtype is F32:
+            warp.grid.note_unordered_sum()
         operands = np.array([warp.active(slot, dtype) for slot in sources]).T
         old = np.empty_like(operands)
         for lane, row in enumerate(rows.tolist()):
