@@ -138,10 +138,9 @@ class Scheduler(Channel):
         blocks = (
             Plan(work.plan).entries if spec.ragged else work.batch * ceil_quotient(work.rows, own_tile(spec))
         )
-        self.acquire()
         index = cute.arch.block_idx()[0] if starts_with_own else self._claim()
         while index < blocks * work.heads:
-            self._post(self._locate(index))
+            self._post(self._locate(index))  # the slot is free at the start
             self.acquire()
             if cutlass.const_expr(spec.static_schedule):
                 index += cute.arch.grid_dim()[0]

@@ -269,14 +269,19 @@ class KeyGradients(Record):
         if not pipe.shapes.shared_keys:
             self.meet()
         share = self.start_share(piece=0)
-        mma.wait(self.dv, pending=1)
-        pipe.d_out.release()
+        # The loader takes Q before dO, so to free dO sooner helps only if it has fewer stages.
+        frees_d_out_early = pipe.d_out.stages < pipe.q.stages
+        if frees_d_out_early:
+            mma.wait(self.dv, pending=1)
+            pipe.d_out.release()
         mma.multiply(self.dk, d_scores, tiles.q_t.stage(pipe.q.stage), accumulate=True)
-        mma.wait(share, pending=1)
+        mma.wait(self.dv, share, pending=1)
+        if not frees_d_out_early:
+            pipe.d_out.release()
         self.hand_over(share)
         shares = [self.start_share(piece) for piece in range(1, pipe.shapes.dq_pieces)]
         mma.wait(self.dk, *shares)
-        pipe.q.release(after_loads=True)
+        pipe.q.release()  # the lanes have met, in `hand_over`, since they read the statistics
         for share in shares:
             pipe.shares.acquire()
             self.hand_over(share)
