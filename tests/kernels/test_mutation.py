@@ -1,0 +1,128 @@
+"""The sanitizer must notice a broken wait, arrival, fence, commit or byte count in our own kernels.
+
+A mutant counts as caught only if the emulator raises. Wrong values do not count.
+"""
+
+import gc
+import random
+from collections import Counter
+from unittest import mock
+
+import pytest
+
+import warploom
+from tests.kernels.cases import PACKED, WIDEST
+from tests.kernels.mutants import mutants_of
+from warploom.emulator import EmulatorError, Unsupported
+from warploom.emulator.ptx import without_drifting_lines
+from warploom.interface import targets
+
+REQUIRED_SHARE = 0.95
+SAMPLE = 10  # for each pass
+# Each is a schedule and a number of SMs. Most mutants fall to the first.
+ATTEMPTS = [("late", 1), ("random", 2), ("early", 1)]
+# Ragged kernels have all the synchronisation of dense ones, and more. The widest heads reuse buffers.
+SUBJECTS = [(variant, kind) for variant in (PACKED, WIDEST) for kind in ("forward", "backward")]
+
+# The mutants that change nothing, because another instruction does the same job. For each architecture and
+# mutant: how many of that description survive in PACKED and in WIDEST.
+SURVIVORS = {
+    "sm90": {
+        # Every product starts with a fence, wherever the compiler puts the writes of its registers. In this
+        # PTX none lies between the fence for Q K' and the product with V, in either loop. And under a causal
+        # mask, the masked loop never takes the second turn that would reuse the scores' registers.
+        "delete wgmma.fence.sync.aligned in forward.step": (3, 3),
+        # Likewise, in both loops: dP follows the fence for S, and dQ and dK follow the fence for dV.
+        "delete wgmma.fence.sync.aligned in backward.step": (4, 4),
+        "delete wgmma.fence.sync.aligned in backward.start_share": (2, 4),
+        # If dO has as many stages as Q, nothing waits for dV alone, and it joins the next group.
+        "delete wgmma.commit_group.sync.aligned in backward.step": (2, 0),
+        # The store of dV joins the group of dK's.
+        "delete cp.async.bulk.commit_group in backward.store": (1, 1),
+        # The loader clears K's spare rows and then V's. The MMAs wait for both, so V's pair covers K too.
+        "delete fence.proxy.async.shared::cta in backward.load": (1, 1),
+        "delete bar.warp.sync in backward.load": (1, 1),
+    },
+}
+
+
+class Subject:
+    """One pass of one variant, on a problem that reaches all of its synchronisation."""
+
+    def __init__(self, arch, variant, kind):
+        self.arch, self.kind = arch, kind
+        self.binary = targets.compiled(variant.spec(kind, arch))
+        self.ptx = without_drifting_lines(self.binary.ptx)
+        self.mutants = mutants_of(self.ptx)
+        names = set(map(str, self.mutants))
+        column = [PACKED, WIDEST].index(variant)
+        self.explained = Counter(
+            {name: row[column] for name, row in SURVIVORS[arch].items() if name in names}
+        )
+        tile_q, tile_k, stages = variant.configs(arch)[kind == "backward"]
+        # Whole and partial tiles, edges and an interior, and rings of buffers that wrap around.
+        if kind == "forward":
+            len_q, len_k = tile_q + 1, (stages + 1) * tile_k + 2
+        else:
+            len_q, len_k = tile_k + stages * tile_q, tile_k + 2
+        if variant.bottom_right:
+            len_k = max(len_k, len_q + 2)
+        else:
+            len_q = max(len_q, len_k)
+        # Tiles without keys come last.
+        self.case = variant.case([len_q, 3, 20, 20], [len_k, 5, 0, 0], heads=1)
+        self.out, self.lse = warploom.flash_attn_forward(*self.case[:3], **self.case.options)
+
+    def run(self, ptx, attempt):
+        q, k, v, d_out, _, options, deterministic = self.case
+        schedule, sm_count = ATTEMPTS[attempt]
+        with (
+            mock.patch.object(targets, "compiled", return_value=self.binary._replace(ptx=ptx)),
+            warploom.emulate(
+                self.arch, schedule=schedule, sm_count=sm_count, seed=attempt, deterministic=deterministic
+            ),
+        ):
+            if self.kind == "forward":
+                warploom.flash_attn_forward(q, k, v, **options)
+            else:
+                warploom.flash_attn_backward(
+                    d_out, q, k, v, self.out, self.lse, deterministic=deterministic, **options
+                )
+
+    def catches(self, mutant):
+        try:
+            for attempt in range(len(ATTEMPTS)):
+                self.run(mutant.apply(self.ptx), attempt)
+        except Unsupported:  # the mutant is malformed, which proves nothing
+            raise
+        except EmulatorError:
+            return True
+        return False
+
+    def survivors(self, mutants):
+        for attempt in range(len(ATTEMPTS)):
+            self.run(self.ptx, attempt)  # or else every mutant would look caught
+        gc.freeze()  # each mutant is a new program, and collecting them would keep walking all of torch
+        try:
+            return Counter(str(mutant) for mutant in mutants if not self.catches(mutant))
+        finally:
+            gc.unfreeze()
+
+
+@pytest.mark.parametrize("kind", ["forward", "backward"])
+def test_a_sample_of_the_mutants(arch, kind):
+    subject = Subject(arch, PACKED, kind)
+    assert subject.survivors(random.Random(0).sample(subject.mutants, SAMPLE)) <= subject.explained
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("variant", "kind"), SUBJECTS, ids=str)
+def test_every_mutant(arch, variant, kind):
+    subject = Subject(arch, variant, kind)
+    assert subject.survivors(subject.mutants) == subject.explained
+
+
+def test_the_explained_survivors_are_few(arch):
+    subjects = [Subject(arch, variant, kind) for variant, kind in SUBJECTS]
+    survivors, mutants = sum(x.explained.total() for x in subjects), sum(len(x.mutants) for x in subjects)
+    assert 1 - survivors / mutants >= REQUIRED_SHARE
