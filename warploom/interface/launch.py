@@ -74,7 +74,7 @@ def _scratch_blocks(spec: KernelSpec, batch: int, shape: tuple[int, ...]) -> int
 
 
 def _scratch(spec: KernelSpec, problem: Problem) -> tuple[Tensor | None, ...]:
-    q, (tile_q, tile_k, _) = problem.q, spec.config
+    q, tile_q, tile_k = problem.q, spec.config.tile_q, spec.config.tile_k
     blocks = q.shape[-2], _scratch_blocks(spec, problem.batch, q.shape)
     return (
         torch.empty((*blocks, 2 * tile_q), dtype=torch.float32, device=q.device),

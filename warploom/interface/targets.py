@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from warploom.emulator import Device
     from warploom.native.binary import Binary
 
-_ARCHITECTURES = {(9, 0): "sm90"}
+_ARCHITECTURES = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm103"}
 ARCHITECTURES = tuple(_ARCHITECTURES.values())
 
 

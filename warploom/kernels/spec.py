@@ -17,6 +17,7 @@ class Config(NamedTuple):
     tile_q: int
     tile_k: int
     stages: int  # buffers for each tensor that streams through shared memory
+    polynomial: int = 0  # of every 32 exponentials in Blackwell's forward, how many go to the FMA units
 
 
 class KernelSpec(NamedTuple):

@@ -7,7 +7,8 @@ from warploom.kernels.spec import Config, Pass
 MAX_HEAD_DIM = 256
 HEAD_DIM_STEP = 8  # TMA moves 16 bytes at a time
 SHARED_BYTES = 227 * 1024
-_BOOKKEEPING_BYTES = 2048  # barriers, the tile slot, row statistics
+TENSOR_COLUMNS = 512
+_BOOKKEEPING_BYTES = 3072  # barriers, the tile slot, row statistics
 _ELEMENT_BYTES = 2
 
 
@@ -24,7 +25,11 @@ def fits(elements: int) -> bool:
 
 @cache
 def default_config(kind: Pass, arch: str, qk_dim: int, v_dim: int) -> Config:
-    return _hopper_forward(qk_dim, v_dim) if kind == "forward" else _hopper_backward(qk_dim, v_dim)
+    if arch == "sm90":
+        return _hopper_forward(qk_dim, v_dim) if kind == "forward" else _hopper_backward(qk_dim, v_dim)
+    return (
+        _blackwell_forward(arch, qk_dim, v_dim) if kind == "forward" else _blackwell_backward(qk_dim, v_dim)
+    )
 
 
 def _hopper_forward(qk_dim: int, v_dim: int) -> Config:
@@ -43,3 +48,24 @@ def _hopper_backward(qk_dim: int, v_dim: int) -> Config:
     if qk_dim + v_dim > 256 or qk_dim > 128:
         return Config(tile_q=64, tile_k=64, stages=2)
     return Config(tile_q=128 if qk_dim + v_dim <= 128 else 64, tile_k=128, stages=2)
+
+
+def _blackwell_forward(arch: str, qk_dim: int, v_dim: int) -> Config:
+    """Two query tiles and the widest key tile that fit, or else one query tile."""
+    # sm_103 has twice the special-function rate. Narrow heads leave the most exponentials for each MMA.
+    polynomial = 0 if arch == "sm103" else 8 if qk_dim + v_dim <= 128 else 4
+    staging, stages = 2 * 128 * 64, 3 if qk_dim + v_dim <= 128 else 2
+    return next(
+        Config(tile_q, tile_k, stages, polynomial)
+        for tile_q in (256, 128)
+        for tile_k in (128, 96, 64)
+        if 2 * tile_k + tile_q // 128 * v_dim <= TENSOR_COLUMNS
+        and fits(tile_q * qk_dim + stages * tile_k * (qk_dim + v_dim) + staging)
+    )
+
+
+def _blackwell_backward(qk_dim: int, v_dim: int) -> Config:
+    if max(qk_dim, v_dim) <= 128:
+        return Config(tile_q=128, tile_k=128, stages=2)
+    fixed = 128 * (qk_dim + v_dim) + 64 * v_dim + 2 * 128 * 64  # K and V, one dO, dS and the shares of dQ
+    return Config(tile_q=64, tile_k=128, stages=2 if fits(fixed + 2 * 64 * qk_dim) else 1)

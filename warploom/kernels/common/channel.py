@@ -1,10 +1,11 @@
 """A ring of buffers between a producer and its consumers, guarded by two mbarriers for each stage."""
 
-from typing import Any, NamedTuple
+import copy
+from typing import Any, NamedTuple, Self
 
 from cutlass import Int32, Int64, cute
 
-from warploom.kernels.common.tracing import Record, at_caller, select, variables
+from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, select, variables
 
 
 def elected_arrive(barrier: cute.Pointer) -> None:
@@ -25,18 +26,21 @@ class Channel(Record):
     """A producer calls `acquire`, fills the stage, and `publish`es it. A consumer calls `wait` and `release`.
 
     Arrivals are counted in warps. Each thread has its own cursor, so each role moves through the ring alone.
+    A channel with no consumer warps only signals: something else must keep its producer from running ahead.
     """
 
-    def __init__(self, smem: Any, stages: int, consumer_warps: int, producer_warps: int = 1) -> None:
+    def __init__(
+        self, smem: Any, stages: int, consumer_warps: int, producer_warps: int = 1, copies: int = 1
+    ) -> None:
         self.stages, self._producers, self._consumers = stages, producer_warps, consumer_warps
-        self._barriers = smem.allocate_array(Int64, 2 * stages)
+        self._barriers, self._copies = smem.allocate_array(Int64, 2 * stages * copies), copies
         self._cursor = variables(Int32, 2, 0)  # the stage, and the parity of the lap
 
     def initialise(self) -> None:
         """For one thread, before the CTA's first barrier."""
-        for stage in range(self.stages):
-            cute.arch.mbarrier_init(self._barriers + stage, self._producers)
-            cute.arch.mbarrier_init(self._barriers + self.stages + stage, self._consumers)
+        for index in range(2 * self.stages * self._copies):
+            if count := self._consumers if index // self.stages % 2 else self._producers:
+                cute.arch.mbarrier_init(self._barriers + index, count)
 
     @property
     def stage(self) -> Int32:
@@ -87,11 +91,35 @@ class Channel(Record):
         elected_arrive(self.empty)
         self.advance()
 
+    @at_caller
+    def reclaim(self) -> None:
+        """For a producer that reads what its consumers leave in the stage: wait until they release it."""
+        cute.arch.mbarrier_wait(self.empty, self._parity)
+
+    def fork(self, index: Int32 = 0) -> Self:
+        """One of the channel's copies, with a cursor of its own that starts at the beginning."""
+        twin = copy.copy(self)
+        twin._barriers, twin._cursor = self._barriers + index * 2 * self.stages, variables(Int32, 2, 0)
+        return twin
+
     def hold(self) -> "Held":
         """Go on to the next stage, and release this one later."""
         held = Held(self.empty)
         self.advance()
         return held
+
+
+class NamedBarrier(Record):
+    def __init__(self, number: Int32, warps: int) -> None:
+        self._arguments = {"barrier_id": number, "number_of_threads": warps * WARP_SIZE}
+
+    @at_caller
+    def wait(self) -> None:
+        cute.arch.barrier(**self._arguments)
+
+    @at_caller
+    def arrive(self) -> None:
+        cute.arch.barrier_arrive(**self._arguments)
 
 
 @cute.jit

@@ -39,6 +39,15 @@ class Fragment(Record):
     def positions(self) -> Iterator[tuple[int, int]]:
         return ((row, column) for row in range(self.height) for column in range(self.width))
 
+    def pair_positions(self) -> Iterator[tuple[int, int]]:
+        return ((row, column) for row in range(self.height) for column in range(0, self.width, 2))
+
+    def pair(self, row: int, column: int) -> tuple[Float32, Float32]:
+        return self[row, column], self[row, column + 1]
+
+    def set_pair(self, row: int, column: int, pair: tuple[Float32, Float32]) -> None:
+        self[row, column], self[row, column + 1] = pair
+
     def column_offset(self, column: int) -> int:
         return column // self.run * self.run * self.lanes + column % self.run
 

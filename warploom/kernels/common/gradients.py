@@ -19,9 +19,10 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.common.call import VECTOR, Call, Options, batch_entry
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.plan import Entry, Plan, Side, launch_planner
+from warploom.kernels.common.pairs import exp2
+from warploom.kernels.common.plan import Entry, Plan, launch_planner, sides
 from warploom.kernels.common.schedule import Scheduler, Tile
-from warploom.kernels.common.softmax import LOG2_E, exp2
+from warploom.kernels.common.softmax import LOG2_E
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
     Record,
@@ -211,7 +212,7 @@ def surround(
 ) -> Iterator[None]:
     """Launch all but the main kernel, which may overlap `prepare`, and must wait for it."""
     spec, (query_plan, key_plan) = shapes.spec, plans
-    queries, keys = Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, call.k.shape[0])
+    queries, keys = sides(call)
     launch_planner(keys, queries, call.batch, key_plan, spec.config.tile_k, stream)
     if spec.ragged:
         launch_planner(queries, keys, call.batch, query_plan, spec.config.tile_q, stream)
@@ -244,8 +245,22 @@ class Shares(Channel):
 
 def query_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Any:
     """Every role walks these downwards. Then a key tile runs just behind the one whose turn comes before."""
-    tile_q, tile_k, _ = spec.config
+    tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
     return tile.band(spec, options).blocks(tile.first_row, tile_k, tile_q, hide_spare_rows=True)
+
+
+@cute.jit
+def visit_query_blocks(blocks: Any, tile: Tile, group: Int32, logits: Any, step: Constexpr) -> None:
+    """Call `step(block, slope, masked)` for each head and block. The interior gets a loop with no mask code."""
+    # For each head: the upper edge and the interior, then the lower edge. So the masked loop exists once.
+    for half in cutlass.range(2 * group, unroll=1):
+        slope, upper = logits.slope(tile.sequence, tile.other_head + quotient(half, 2)), half & 1 == 0
+        top = select(upper, blocks.end, blocks.interior_first)
+        bottom = select(upper, blocks.interior_end, blocks.first)
+        for index in cutlass.range(top - bottom, unroll=1):
+            step(top - 1 - index, slope, True)
+        for index in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
+            step(bottom - 1 - index, slope, False)
 
 
 @cute.jit
@@ -271,7 +286,7 @@ def add_to_sums(shares: Shares, tiles: Scheduler, scratch: Scratch, options: Opt
 
 def turn_of(spec: KernelSpec, band: Any, first_key: Any, block: Any) -> Any:
     """How many of the key tiles that see this query block add to it before the one at `first_key`."""
-    tile_q, tile_k, _ = spec.config
+    tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
     return quotient(first_key, tile_k) - quotient(band.transposed().first_column(block * tile_q), tile_k)
 
 

@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
-from warploom.kernels.common.call import Lengths
+from warploom.kernels.common.call import Call, Lengths
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
     Record,
@@ -28,7 +28,7 @@ from warploom.kernels.common.tracing import (
     variables,
     warp_index,
 )
-from warploom.kernels.spec import PLAN_ENTRY_INTS
+from warploom.kernels.spec import PLAN_ENTRY_INTS, KernelSpec
 
 _WARPS = 16
 _CLASSES = WARP_SIZE  # of cost, one for each power of two
@@ -219,3 +219,12 @@ def launch_planner(
         plan_blocks(own, other, batch, ints, tile).launch(
             grid=[1, 1, 1], block=[threads, 1, 1], stream=stream
         )
+
+
+def sides(call: Call) -> tuple[Side, Side]:
+    return Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, call.k.shape[0])
+
+
+def plan_forward(spec: KernelSpec, call: Call, ints: cute.Tensor | None, stream: CUstream) -> None:
+    if not spec.static_schedule:
+        launch_planner(*sides(call), call.batch, ints, spec.config.tile_q, stream)

@@ -1,15 +1,30 @@
 """The end of the forward: from the softmax's sums to the rows of the output and the LSE."""
 
 import math
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from warploom.kernels.common.call import Options, batch_entry
+from warploom.kernels.common.call import Call, Options, batch_entry
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.schedule import Tile
 from warploom.kernels.common.softmax import OnlineSoftmax, sink_of
+from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import select
+
+
+class Tensors(NamedTuple):
+    q: Mapped
+    k: Mapped
+    v: Mapped
+    out: Mapped
+    lse: cute.Tensor
+
+    @staticmethod
+    def of(call: Call, q: TileShape, k: TileShape, v: TileShape, out: TileShape) -> "Tensors":
+        sources = map(Mapped.of, (call.q, call.k, call.v), (q, k, v))
+        return Tensors(*sources, Mapped.of(call.out, out, store=True), call.lse)
 
 
 def normalise(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from warploom.kernels.common.call import Call
+from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.mask import Band, Integer, diagonal_offset
+from warploom.kernels.common.mask import Band, Blocks, Integer, diagonal_offset
 from warploom.kernels.common.plan import Entry, Plan, load_ints, store_ints
 from warploom.kernels.common.tma import Place
 from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient
@@ -83,6 +83,10 @@ class Tile(NamedTuple):
         return first_column - self.first_row - diagonal_offset(spec, self.length, self.other_length)
 
 
+def key_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
+    return tile.band(spec, options).blocks(tile.first_row, spec.config.tile_q, spec.config.tile_k)
+
+
 def own_tile(spec: KernelSpec) -> int:
     return spec.config.tile_q if spec.kind == "forward" else spec.config.tile_k
 
@@ -112,7 +116,7 @@ def order(
 class Scheduler(Channel):
     def __init__(self, smem: Any, spec: KernelSpec, work: Work, consumer_warps: int) -> None:
         super().__init__(smem, stages=1, consumer_warps=consumer_warps)
-        self._spec, self.work = spec, work
+        self.spec, self.work = spec, work
         self._slot = smem.allocate_tensor(Int32, cute.make_layout(_SLOT_INTS), byte_alignment=16)
 
     @at_caller
@@ -120,7 +124,7 @@ class Scheduler(Channel):
         self.wait()
         tile = Tile(*load_ints(self._slot)[: len(Tile._fields)])
         self.release(after_loads=True)
-        if self._spec.ragged:
+        if self.spec.ragged:
             return tile
         rows, other_rows = self.work.rows, self.work.other_rows
         return tile._replace(
@@ -130,7 +134,7 @@ class Scheduler(Channel):
     @cute.jit
     def run(self) -> None:
         """The scheduler's role, for one warp."""
-        spec, work = self._spec, self.work
+        spec, work = self.spec, self.work
         # A deterministic backward waits for earlier tiles, so only a CTA that is running may own one.
         starts_with_own = spec.kind == "forward"
         if cutlass.const_expr(spec.ragged or not starts_with_own):
@@ -151,7 +155,7 @@ class Scheduler(Channel):
 
     @cute.jit
     def _claim(self) -> Int32:
-        if cutlass.const_expr(self._spec.kind == "forward" and not self._spec.ragged):
+        if cutlass.const_expr(self.spec.kind == "forward" and not self.spec.ragged):
             cute.arch.griddepcontrol_wait()  # only now: the first tile needs nothing from the planner
         index = Int32(0)
         if cute.arch.lane_idx() == 0:
@@ -164,7 +168,7 @@ class Scheduler(Channel):
         self.publish(after_stores=False)
 
     def _locate(self, index: Int32) -> Tile:
-        spec, work = self._spec, self.work
+        spec, work = self.spec, self.work
         if spec.ragged:
             entry, heads = Plan(work.plan).read(quotient(index, work.heads)), work.heads
         else:  # one long sequence of heads

@@ -9,16 +9,13 @@ from cutlass import Float32, Int32, cute
 
 from warploom.kernels.common.call import Options
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.tracing import Record, select, variables
+from warploom.kernels.common.pairs import Pair, Pairs, both, exp2
+from warploom.kernels.common.tracing import Record, elements, select, variables
 from warploom.kernels.spec import KernelSpec
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
 _LOWEST = -3.4028234663852886e38
-
-
-def exp2(x: Any) -> Any:
-    return cute.math.exp2(x, fastmath=True)
 
 
 def _rounded_product(a: Float32, b: Float32) -> Float32:
@@ -38,7 +35,7 @@ class Logits(Record):
     """
 
     def __init__(self, spec: KernelSpec, options: Options) -> None:
-        self._spec, self._options = spec, options
+        self._spec, self._options, self.pairs = spec, options, Pairs(packed=spec.family == "blackwell")
         self._to_tanh = options.scale / options.softcap if spec.softcap else None
         self._to_logit = (options.softcap if spec.softcap else options.scale) * LOG2_E
         self.factor = None if spec.prescale or spec.alibi else self._to_logit
@@ -68,9 +65,31 @@ class Logits(Record):
         self.cap(scores)
         self.bias(scores, slope, corner_distance)
 
-    def minus(self, score: Float32, shift: Float32) -> Float32:
-        """The logit, less `shift`."""
-        return score - shift if self.factor is None else cute.math.fma(score, self.factor, -shift)
+    def minus(self, scores: Pair, shifts: Pair) -> Pair:
+        """The logits, less the shifts."""
+        if self.factor is None:
+            return self.pairs.subtract(scores, shifts)
+        return self.pairs.multiply_add(scores, both(self.factor), (-shifts[0], -shifts[1]))
+
+    def recompute_weights(self, scores: Fragment, lse: cute.Tensor) -> None:
+        """For the backward, where each column is a query."""
+        for row, column in scores.pair_positions():
+            logits = self.minus(scores.pair(row, column), (lse[column], lse[column + 1]))
+            scores.set_pair(row, column, self.pairs.exp2(logits))
+
+    def subtract_delta(self, d_weights: Fragment, delta: cute.Tensor) -> None:
+        for row, column in d_weights.pair_positions():
+            deltas = delta[column], delta[column + 1]
+            d_weights.set_pair(row, column, self.pairs.subtract(d_weights.pair(row, column), deltas))
+
+    def multiply(self, target: Fragment, factors: Fragment) -> None:
+        for at in target.pair_positions():
+            target.set_pair(*at, self.pairs.multiply(target.pair(*at), factors.pair(*at)))
+
+    def differentiate_cap(self, target: Fragment, capped: Fragment) -> None:
+        """Multiply by the derivative of tanh, given its values."""
+        for at in target.positions():
+            target[at] *= cute.math.fma(-capped[at], capped[at], Float32(1))
 
 
 def _tree(values: Sequence[Float32], combine: Callable[[Any, Any], Any], chains: int = 2) -> Float32:
@@ -88,25 +107,41 @@ class OnlineSoftmax(Record):
     weights of 0 with no special case, and no real logit is lower.
     """
 
-    def __init__(self, logits: Logits, rows: int) -> None:
-        self.logits = logits
+    def __init__(self, logits: Logits, rows: int, slack: float = 0.0, polynomial: int = 0) -> None:
+        """The maximum may lag by `slack`, so that the output is seldom rescaled (as in FlashAttention-4)."""
+        self.logits, self._slack, self._polynomial = logits, slack, polynomial
         self.maximum = variables(Float32, rows, _LOWEST)
         self.total = variables(Float32, rows, 0.0)  # over this thread's columns only
         self.decay = variables(Float32, rows, 1.0)  # what the last tile did to the earlier weights
 
     def update(self, scores: Fragment) -> None:
         """Replace the scores by their weights."""
+        self.raise_maximum(scores)
+        self.exponentiate(scores, range(scores.width))
+        self.add_up(scores)
+
+    def raise_maximum(self, scores: Fragment) -> None:
+        factor, fmax = self.logits.factor, cute.arch.fmax
         for row in range(scores.height):
-            columns = [scores[row, column] for column in range(scores.width)]
-            top = scores.across_lanes(_tree(columns, cute.arch.fmax), cute.arch.fmax)
-            top = cute.arch.fmax(
-                self.maximum[row], top if self.logits.factor is None else top * self.logits.factor
-            )
-            self.decay[row], self.maximum[row] = exp2(self.maximum[row] - top), top
-            weights = [exp2(self.logits.minus(score, top)) for score in columns]
-            self.total[row] = cute.math.fma(self.total[row], self.decay[row], _tree(weights, operator.add))
-            for column, weight in enumerate(weights):
-                scores[row, column] = weight
+            old = self.maximum[row]
+            top = scores.across_lanes(_tree(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
+            top = top if factor is None else top * factor
+            top = select(top - old > self._slack, top, old) if self._slack else fmax(old, top)
+            self.decay[row], self.maximum[row] = exp2(old - top), top
+
+    def exponentiate(self, scores: Fragment, columns: range) -> None:
+        for row in range(scores.height):
+            for column in columns[::2]:
+                logits = self.logits.minus(scores.pair(row, column), both(self.maximum[row]))
+                # Spread evenly, so that both kinds of unit stay busy.
+                by_polynomial = column * self._polynomial % 64 + 2 * self._polynomial >= 64
+                scores.set_pair(row, column, self.logits.pairs.exp2(logits, by_polynomial))
+
+    def add_up(self, weights: Fragment) -> None:
+        for row in range(weights.height):
+            pairs = [weights.pair(row, column) for column in range(0, weights.width, 2)]
+            even, odd = _tree(pairs, self.logits.pairs.add, 2 // weights.height)
+            self.total[row] = cute.math.fma(self.total[row], self.decay[row], even + odd)
 
     def rescale(self, out: Fragment) -> None:
         for row in range(out.height):

@@ -39,6 +39,11 @@ class TileShape(NamedTuple):
         plain = Int32(buffer.toint()) + 2 * offset
         return plain ^ (plain >> 7 & self.panel // VECTOR - 1) << 4
 
+    def step_along_row(self, address: Int32, columns: int, stages: Int32) -> Int32:
+        """Move an element's address. Its own column must share no bit with `columns`, within the panel."""
+        panels, within = divmod(columns, self.panel)
+        return (address + stages * (2 * self.size) ^ 2 * within) + 2 * self.offset(0, panels * self.panel)
+
     def descriptor_start(self, buffer: cute.Pointer, is_transposed: bool) -> Int32:
         """The low half of an MMA's matrix descriptor: the address, and the stride between panels."""
         between_panels = self.offset(0, self.panel) // VECTOR if is_transposed else 1  # or else unused
@@ -224,6 +229,11 @@ def store_slab(target: Mapped, slab: cute.Tensor, panel: int, place: Place, ragg
     """A warp sends the rows that it has just written to shared memory. `wait_for_slabs` frees them."""
     cute.arch.fence_view_async_shared()
     cute.arch.sync_warp()
+    send_slab(target, slab, panel, place, ragged)
+
+
+@at_caller
+def send_slab(target: Mapped, slab: cute.Tensor, panel: int, place: Place, ragged: bool) -> None:
     if ragged:
         _store_maybe_partial(_Slab(target, slab, panel), place)
     else:

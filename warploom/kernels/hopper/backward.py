@@ -18,7 +18,6 @@ no room for that. Then the two *share* 64 keys: each scores half of the queries,
 
 from typing import Any, NamedTuple
 
-import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
@@ -26,34 +25,34 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels import tuning
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
-from warploom.kernels.common.channel import initialise_together
+from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.gradients import (
     Gradients,
     Scratch,
     Shares,
     add_to_sums,
-    block_of,
     query_blocks,
     surround,
+    visit_query_blocks,
 )
+from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.results import clear_if
 from warploom.kernels.common.schedule import Scheduler, Tile, Work
-from warploom.kernels.common.softmax import Logits, exp2
-from warploom.kernels.common.tma import Mapped, Rider, Stream, TileShape
+from warploom.kernels.common.softmax import Logits
+from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import (
     Record,
     hoist_shared,
     pin,
     quotient,
-    select,
     thread_index,
     variables,
     warp_index,
 )
 from warploom.kernels.hopper import mma
-from warploom.kernels.hopper.mma import NamedBarrier, Operand
 from warploom.kernels.spec import KernelSpec
 
 _WARPGROUPS = 2
@@ -65,7 +64,7 @@ _BOTH_GROUPS_BARRIER = 1
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
-        tile_q, tile_k, stages = spec.config
+        tile_q, tile_k, stages = spec.config.tile_q, spec.config.tile_k, spec.config.stages
         self.shared_keys = tile_k == mma.ROWS
         self.split = split = _WARPGROUPS if self.shared_keys else 1
         # The warpgroups split a share of dQ by rows if it has enough, or else by columns.
@@ -145,25 +144,6 @@ class Pipeline(Record):
         self.tiles = Scheduler(smem, spec, work, warps + 2)
 
 
-@cute.jit
-def load(pipe: Pipeline) -> None:
-    spec, tile_q = pipe.spec, pipe.spec.config.tile_q
-    tile = pipe.tiles.next()
-    while tile.exists:
-        pipe.k.load(tile.own_place())
-        pipe.v.load(tile.own_place())
-        blocks, first_block = query_blocks(spec, pipe.options, tile), pipe.scratch.first_block_of(spec, tile)
-        for head in cutlass.range(tile.other_head, tile.other_head + pipe.tiles.work.group, unroll=1):
-            for step in cutlass.range(blocks.count, unroll=1):
-                block = blocks.end - 1 - step
-                statistics = block_of(
-                    pipe.scratch.statistics, head, first_block + block, cute.make_layout(2 * tile_q)
-                )
-                pipe.q.load(tile.other_place(block * tile_q, head), Rider(statistics, pipe.statistics))
-                pipe.d_out.load(tile.other_place(block * tile_q, head))
-        tile = pipe.tiles.next()
-
-
 class Operands(Record):
     """One warpgroup's parts of the tiles in shared memory. A name with `_t` is a transpose."""
 
@@ -224,29 +204,15 @@ class KeyGradients(Record):
             mma.accumulator(dim // shapes.split, first_key) for dim in (spec.qk_dim, spec.v_dim)
         )
         self.logits = Logits(spec, pipe.options)
-        self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS)
+        self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS * mma.WARPS)
 
-    @cute.jit
     def run(self) -> None:
         pipe, blocks = self.pipe, query_blocks(self.pipe.spec, self.pipe.options, self.tile)
         self.dk.values.fill(0.0)
         self.dv.values.fill(0.0)
         pipe.k.wait()
         pipe.v.wait()
-        # For each head: the upper edge and the interior, then the lower edge. The masked loop exists once.
-        for half in cutlass.range(2 * pipe.tiles.work.group, unroll=1):
-            slope, upper = (
-                self.logits.slope(self.tile.sequence, self.tile.other_head + quotient(half, 2)),
-                half & 1 == 0,
-            )
-            top, bottom = (
-                select(upper, blocks.end, blocks.interior_first),
-                select(upper, blocks.interior_end, blocks.first),
-            )
-            for step in cutlass.range(top - bottom, unroll=1):
-                self.step(top - 1 - step, slope, masked=True)
-            for step in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
-                self.step(bottom - 1 - step, slope, masked=False)
+        visit_query_blocks(blocks, self.tile, pipe.tiles.work.group, self.logits, self.step)
         self.store()
 
     def step(self, block: Int32, slope: Float32 | None, masked: bool) -> None:
@@ -288,27 +254,24 @@ class KeyGradients(Record):
         self.logits.cap(scores)
         if spec.softcap:  # while the tanh is at hand
             self.subtract_delta()
-            for at in scores.positions():
-                d_scores[at] *= cute.math.fma(-scores[at], scores[at], Float32(1))
+            self.logits.differentiate_cap(d_scores, scores)
         self.logits.bias(scores, slope, tile.corner_distance(spec, first_query))
         if masked:
             apply_mask(
                 scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
             )
-        for row, column in scores.positions():
-            scores[row, column] = exp2(self.logits.minus(scores[row, column], lse[column]))
+        self.logits.recompute_weights(scores, lse)
         # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
         pin(scores.values)
         self.pipe.shares.acquire()
         if not spec.softcap:
             self.subtract_delta()
-        d_scores.values.store(d_scores.values.load() * scores.values.load())
+        self.logits.multiply(d_scores, scores)
 
     def subtract_delta(self) -> None:
         delta = self.read_statistic(1)
         mma.wait(self.d_scores)
-        for row, column in self.d_scores.positions():
-            self.d_scores[row, column] -= delta[column]
+        self.logits.subtract_delta(self.d_scores, delta)
 
     def read_statistic(self, which: int) -> cute.Tensor:
         """The LSE or the delta of each of the thread's columns."""
@@ -383,7 +346,7 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
     if warp < mma.WARPS:
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
         if warp == _LOAD_WARP:
-            load(pipe)
+            load_backward(pipe.tiles, options, scratch, (pipe.k, pipe.v, pipe.q, pipe.d_out), pipe.statistics)
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         if warp == _SUM_WARP:

@@ -9,7 +9,7 @@ The warpgroups that attend take turns at the tensor cores, so that one's softmax
 MMAs. Within each, the softmax of a block runs under the product of the block before with V.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -19,16 +19,17 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels import tuning
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
-from warploom.kernels.common.channel import initialise_together
+from warploom.kernels.common.channel import NamedBarrier, initialise_together
+from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.mask import apply_mask
-from warploom.kernels.common.plan import Side, launch_planner
-from warploom.kernels.common.results import normalise
-from warploom.kernels.common.schedule import Scheduler, Tile, Work
+from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.plan import plan_forward
+from warploom.kernels.common.results import Tensors, normalise
+from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
 from warploom.kernels.common.softmax import Logits, OnlineSoftmax
-from warploom.kernels.common.tma import Mapped, Stream, TileShape
+from warploom.kernels.common.tma import Stream, TileShape
 from warploom.kernels.common.tracing import Record, at_caller, pin, quotient, select, warp_index
 from warploom.kernels.hopper import mma
-from warploom.kernels.hopper.mma import NamedBarrier, Operand
 from warploom.kernels.spec import KernelSpec
 
 # For each number of warpgroups that attend: their registers, and those of the first, which serves them.
@@ -40,21 +41,13 @@ _FIRST_TURN_BARRIER, _FIRST_GROUP_BARRIER = 1, 4
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
-        tile_q, tile_k, stages = spec.config
+        tile_q, tile_k, stages = spec.config.tile_q, spec.config.tile_k, spec.config.stages
         panel = tma.panel_width(spec.qk_dim, spec.v_dim)
         self.q, self.out = TileShape(tile_q, spec.qk_dim, panel), TileShape(tile_q, spec.v_dim, panel)
         self.k, self.v = TileShape(tile_k, spec.qk_dim, panel), TileShape(tile_k, spec.v_dim, panel)
         self.warpgroups = tile_q // mma.ROWS
         # With a buffer of its own for the output, the next Q loads while this tile finishes.
         self.out_over_q = not tuning.fits(self.q.size + self.out.size + stages * (self.k.size + self.v.size))
-
-
-class Tensors(NamedTuple):
-    q: Mapped
-    k: Mapped
-    v: Mapped
-    out: Mapped
-    lse: cute.Tensor
 
 
 class Pipeline(Record):
@@ -74,28 +67,6 @@ class Pipeline(Record):
         self.v = Stream(smem, tensors.v, shapes.v, v, stages, consumers, scrub=spec.ragged)
         self.tiles = Scheduler(smem, spec, work, consumers + 1)
 
-    def key_blocks(self, tile: Tile) -> Any:
-        tile_q, tile_k, _ = self.spec.config
-        return tile.band(self.spec, self.options).blocks(tile.first_row, tile_q, tile_k)
-
-
-@cute.jit
-def load(pipe: Pipeline) -> None:
-    tile = pipe.tiles.next()
-    while tile.exists:
-        blocks, width = pipe.key_blocks(tile), pipe.spec.config.tile_k
-        keys = tile.other_place(blocks.edges_first(0) * width, tile.other_head)
-        # K goes first: Q's one buffer is the last to come free.
-        if blocks.count > 0:
-            pipe.k.load(keys)
-        pipe.q.load(tile.own_place())
-        for step in cutlass.range(1, blocks.count + 1, unroll=1):
-            values, keys = keys, tile.other_place(blocks.edges_first(step) * width, tile.other_head)
-            if step < blocks.count:
-                pipe.k.load(keys)
-            pipe.v.load(values)
-        tile = pipe.tiles.next()
-
 
 class Operands(Record):
     def __init__(self, pipe: Pipeline, group: Int32) -> None:
@@ -110,15 +81,15 @@ class Attention(Record):
     def __init__(self, pipe: Pipeline, operands: Operands, tile: Tile, group: Int32) -> None:
         self.pipe, self.operands, self.tile, self.group = pipe, operands, tile, group
         spec, groups = pipe.spec, pipe.shapes.warpgroups
-        self.blocks = pipe.key_blocks(tile)
+        self.blocks = key_blocks(spec, pipe.options, tile)
         self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS)
         self.weights = cute.make_rmem_tensor_like(self.scores.values, element_type(spec))
         self.out = mma.accumulator(spec.v_dim, group * mma.ROWS)
         self.softmax = OnlineSoftmax(Logits(spec, pipe.options), self.scores.height)
         self.slope = self.softmax.logits.slope(tile.sequence, tile.head)
-        self.my_turn = NamedBarrier(_FIRST_TURN_BARRIER + group, warpgroups=2)
+        self.my_turn = NamedBarrier(_FIRST_TURN_BARRIER + group, 2 * mma.WARPS)
         self.next_turn = NamedBarrier(
-            _FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), warpgroups=2
+            _FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), 2 * mma.WARPS
         )
 
     @cute.jit
@@ -193,7 +164,7 @@ class Attention(Record):
         pipe, shapes = self.pipe, self.pipe.shapes
         normalise(self.out, self.softmax, self.tile, pipe.options, pipe.tensors.lse, pipe.spec.ragged)
         if shapes.out_over_q:
-            NamedBarrier(_FIRST_GROUP_BARRIER + self.group, warpgroups=1).wait()  # its MMAs have all read Q
+            NamedBarrier(_FIRST_GROUP_BARRIER + self.group, mma.WARPS).wait()  # its MMAs have all read Q
         else:
             tma.wait_for_slabs()
         mma.Stager(pipe.out, shapes.out, self.group * mma.ROWS).write(
@@ -211,7 +182,7 @@ class Attention(Record):
 @cute.jit
 def attend(pipe: Pipeline, group: Int32) -> None:
     if group == pipe.shapes.warpgroups - 1:
-        NamedBarrier(_FIRST_TURN_BARRIER, warpgroups=2).arrive()
+        NamedBarrier(_FIRST_TURN_BARRIER, 2 * mma.WARPS).arrive()
     operands, tile = Operands(pipe, group), pipe.tiles.next()
     while tile.exists:
         Attention(pipe, operands, tile, group).run()
@@ -229,7 +200,7 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
     if warp < mma.WARPS:
         cute.arch.setmaxregister_decrease(serve_registers)
         if warp == _LOAD_WARP:
-            load(pipe)
+            load_forward(pipe.tiles, options, pipe.q, pipe.k, pipe.v)
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
     else:
@@ -239,12 +210,9 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
 
 def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
     shapes, work = Shapes(spec), Work.of(spec, call, plan)
-    if not spec.static_schedule:
-        queries, keys = Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, call.k.shape[0])
-        launch_planner(queries, keys, call.batch, plan, spec.config.tile_q, stream)
-    sources = Mapped.of(call.q, shapes.q), Mapped.of(call.k, shapes.k), Mapped.of(call.v, shapes.v)
-    out = Mapped.of(call.out, shapes.out._replace(rows=mma.WARP_ROWS), store=True)
-    forward(shapes, Tensors(*sources, out, call.lse), call.options, work).launch(
+    plan_forward(spec, call, plan, stream)
+    tensors = Tensors.of(call, shapes.q, shapes.k, shapes.v, shapes.out._replace(rows=mma.WARP_ROWS))
+    forward(shapes, tensors, call.options, work).launch(
         grid=work.grid(spec, call.sm_count),
         block=[(shapes.warpgroups + 1) * mma.THREADS, 1, 1],
         min_blocks_per_mp=1,

@@ -1,0 +1,334 @@
+"""Attention's forward on Blackwell. The pipeline is FlashAttention-4's (Zadouri et al., 2026).
+
+    role       warps           takes                      gives
+    schedule   1               the plan                   tiles
+    load       1               tiles                      q, k, v (TMA)
+    multiply   1               q, k, v, P, O corrected    S = Q K', O += P V
+    weigh      4 for each half S                          P, factors, lse
+    correct    4               factors, O                 O corrected; at the end, panels of the output
+    store      1               panels                     out (TMA)
+
+A tile has two *halves* of 128 queries, so that one's softmax runs under the other's MMAs. A thread has a
+whole row. With the widest heads there is one half, whose scores alternate between the two slots.
+
+    tensor memory   | S, slot 0 | S, slot 1 | O, half 0 | O, half 1 |
+                    | P |       | P |
+"""
+
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, cute
+from cutlass.memory.smem import SmemAllocator
+
+from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.tmem import CHUNK, LANES
+from warploom.kernels.common import tma
+from warploom.kernels.common.call import Call, Options, element_type
+from warploom.kernels.common.channel import Channel, initialise_together
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.loads import load_forward
+from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.pairs import Pairs, both
+from warploom.kernels.common.plan import plan_forward
+from warploom.kernels.common.results import Tensors, clear_if, store_lse
+from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
+from warploom.kernels.common.softmax import Logits, OnlineSoftmax, sink_of
+from warploom.kernels.common.tma import Stream, TileShape
+from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
+from warploom.kernels.spec import KernelSpec
+
+# The first warpgroup has a role for each warp, the second corrects, and the rest weigh.
+_MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _STORE_WARP = range(4)
+_SERVE_REGISTERS, _CORRECT_REGISTERS, _WEIGH_REGISTERS = 56, 72, 192
+_SLOTS = 2
+_SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
+
+
+class Shapes(Record):
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec, config = spec, spec.config
+        qk_panel, v_panel = tma.panel_width(spec.qk_dim), tma.panel_width(spec.v_dim)
+        self.q, self.k = (TileShape(rows, spec.qk_dim, qk_panel) for rows in (config.tile_q, config.tile_k))
+        self.v, self.out = TileShape(config.tile_k, spec.v_dim, v_panel), TileShape(LANES, v_panel, v_panel)
+        self.halves = config.tile_q // LANES
+        self.depth = _SLOTS // self.halves  # slots for each half
+        self.warps = (2 + self.halves) * tmem.WARPS
+
+    def scores_column(self, half: Any, stage: Int32) -> Int32:
+        return (half * self.depth + stage) * self.k.rows
+
+    def out_column(self, half: int) -> int:
+        return _SLOTS * self.k.rows + half * self.v.columns
+
+
+class Pipeline(Record):
+    """What the roles share."""
+
+    def __init__(self, shapes: Shapes, tensors: Tensors, options: Options, work: Work) -> None:
+        self.spec, self.shapes, self.tensors, self.options = shapes.spec, shapes, tensors, options
+        smem, dtype, stages = SmemAllocator(), element_type(self.spec), self.spec.config.stages
+        sizes = shapes.q.size, stages * shapes.k.size, stages * shapes.v.size, 2 * shapes.out.size
+        q, k, v, self.staging = (tma.allocate(smem, dtype, size) for size in sizes)
+        self.q, self.k = (
+            Stream(smem, tensors.q, shapes.q, q, 1, 1),
+            Stream(smem, tensors.k, shapes.k, k, stages, 1),
+        )
+        self.v = Stream(smem, tensors.v, shapes.v, v, stages, 1, scrub=self.spec.ragged)
+        self.panels = Channel(smem, 2, consumer_warps=1, producer_warps=tmem.WARPS)
+        # A slot is released once P is in it and O is corrected.
+        self.scores = Channel(smem, shapes.depth, consumer_warps=2 * tmem.WARPS, copies=shapes.halves)
+        self.outputs = Channel(smem, 1, consumer_warps=0, copies=shapes.halves)
+        self.factors = Channel(smem, 1, tmem.WARPS, tmem.WARPS, copies=shapes.halves)
+        self.row_factors = smem.allocate_tensor(Float32, cute.make_layout((LANES, shapes.halves)))
+        self.drained = Channel(smem, 1, consumer_warps=0)
+        self.tiles = Scheduler(smem, self.spec, work, shapes.warps - 1)
+        self.memory = tmem.Allocation(smem, users=shapes.warps - tmem.WARPS)
+        self.channels = (
+            self.q,
+            self.k,
+            self.v,
+            self.panels,
+            self.scores,
+            self.outputs,
+            self.factors,
+            self.drained,
+        )
+
+    def each_half(self, channel: Channel) -> list[Channel]:
+        return [channel.fork(half) for half in range(self.shapes.halves)]
+
+
+class Multiplier(Record):
+    """The MMAs of one half alternate with the other's. The scores run `depth` blocks ahead of the output."""
+
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe, self.base = pipe, pipe.memory.base()
+        self.q, self.k = (Operand.of(x.buffer, x.shape) for x in (pipe.q, pipe.k))
+        self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=True)
+        self.scores, self.weights, self.outputs = map(
+            pipe.each_half, (pipe.scores, pipe.scores, pipe.outputs)
+        )
+
+    @cute.jit
+    def run(self) -> None:
+        pipe, shapes = self.pipe, self.pipe.shapes
+        tile = pipe.tiles.next()
+        while tile.exists:
+            count = key_blocks(pipe.spec, pipe.options, tile).count
+            pipe.q.wait()
+            if count == 0:
+                pipe.q.release()
+            for step in cutlass.range(-shapes.depth, count, unroll=1):
+                for half in cutlass.range_constexpr(shapes.halves):
+                    if step >= 0:
+                        self.add_values(half, first=step == 0)
+                    if step + shapes.depth < count:
+                        self.score(half)
+                if step + shapes.depth == count - 1:
+                    mma.release(pipe.q)
+            tile = pipe.tiles.next()
+        mma.drain(pipe.drained)
+        pipe.memory.free()
+
+    def score(self, half: int) -> None:
+        pipe, slot = self.pipe, self.scores[half]
+        if half == 0:
+            pipe.k.wait()
+        address = self.base + pipe.shapes.scores_column(half, slot.stage)
+        mma.multiply(address, self.q.part(LANES, half), self.k.stage(pipe.k.stage), accumulate=False)
+        mma.publish(slot)
+        if half == pipe.shapes.halves - 1:
+            mma.release(pipe.k)
+
+    def add_values(self, half: int, first: Any) -> None:
+        pipe, shapes, slot = self.pipe, self.pipe.shapes, self.weights[half]
+        if half == 0:
+            pipe.v.wait()
+        mma.reclaim(slot)
+        weights = mma.InTensorMemory(self.base + shapes.scores_column(half, slot.stage), run=shapes.k.rows)
+        mma.multiply(
+            self.base + shapes.out_column(half), weights, self.v.stage(pipe.v.stage), accumulate=~first
+        )
+        slot.advance()
+        mma.publish(self.outputs[half])
+        if half == shapes.halves - 1:
+            mma.release(pipe.v)
+
+
+class Weigher(Record):
+    """The softmax of one half."""
+
+    def __init__(self, pipe: Pipeline, half: Int32) -> None:
+        self.pipe, self.half, self.lanes = pipe, half, pipe.memory.own_lanes()
+        self.slot, self.factors = pipe.scores.fork(half), pipe.factors.fork(half)
+        self.scores, self.logits = tmem.row(pipe.shapes.k.rows, half * LANES), Logits(pipe.spec, pipe.options)
+
+    @cute.jit
+    def run(self) -> None:
+        pipe = self.pipe
+        tile = pipe.tiles.next()
+        while tile.exists:
+            self.weigh_tile(tile)
+            tile = pipe.tiles.next()
+        pipe.memory.leave()
+
+    @cute.jit
+    def weigh_tile(self, tile: Tile) -> None:
+        pipe, blocks = self.pipe, key_blocks(self.pipe.spec, self.pipe.options, tile)
+        softmax = OnlineSoftmax(self.logits, 1, _SLACK, pipe.spec.config.polynomial)
+        slope = self.logits.slope(tile.sequence, tile.head)
+        for step in cutlass.range(blocks.edges, unroll=1):
+            self.step(tile, softmax, slope, blocks.edges_first(step), masked=True)
+        for step in cutlass.range(blocks.edges, blocks.count, unroll=1):
+            self.step(tile, softmax, slope, blocks.edges_first(step), masked=False)
+        factor, lse = softmax.finish(self.scores, 0, sink_of(pipe.options, tile.head))
+        self.send(factor)
+        store_lse(pipe.tensors.lse, tile, tile.first_row + self.scores.first_row, lse, cutlass.Boolean(True))
+
+    def step(
+        self, tile: Tile, softmax: OnlineSoftmax, slope: Float32 | None, block: Int32, masked: bool
+    ) -> None:
+        spec, scores, first_key = self.pipe.spec, self.scores, block * self.scores.width
+        address = self.lanes + self.pipe.shapes.scores_column(self.half, self.slot.stage)
+        tmem.wait(self.slot)
+        tmem.load(address, scores)
+        self.logits.transform(scores, slope, tile.corner_distance(spec, first_key))
+        if masked:
+            apply_mask(scores, tile.band(spec, self.pipe.options), tile.first_row, first_key)
+        softmax.raise_maximum(scores)
+        self.send(softmax.decay[0])
+        for index, first in enumerate(range(0, scores.width, CHUNK)):
+            softmax.exponentiate(scores, range(first, first + CHUNK))
+            tmem.store(
+                address + first // 2, tmem.rounded(tmem.chunk(scores.values, index), element_type(spec))
+            )
+        tmem.finish_stores()
+        tmem.release(self.slot)
+        softmax.add_up(scores)
+
+    def send(self, factor: Float32) -> None:
+        """What the row's output is to be multiplied by: after each block, and once more at the end."""
+        self.factors.acquire()
+        self.pipe.row_factors[tmem.own_lane(), self.half] = factor
+        self.factors.publish()
+
+
+class Corrector(Record):
+    """Rescales O while the softmax goes on, and at the end normalises it."""
+
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe, self.lanes = pipe, pipe.memory.own_lanes()
+        self.slots, self.outputs, self.factors = map(
+            pipe.each_half, (pipe.scores, pipe.outputs, pipe.factors)
+        )
+        self.stager = mma.Stager(pipe.staging, pipe.shapes.out)
+
+    @cute.jit
+    def run(self) -> None:
+        pipe = self.pipe
+        tile = pipe.tiles.next()
+        while tile.exists:
+            count = key_blocks(pipe.spec, pipe.options, tile).count
+            for step in cutlass.range(count, unroll=1):
+                for half in cutlass.range_constexpr(pipe.shapes.halves):
+                    self.correct(half, has_output=step > 0)
+            for half in cutlass.range_constexpr(pipe.shapes.halves):
+                self.finish(tile, half, has_output=count > 0)
+            tile = pipe.tiles.next()
+        pipe.memory.leave()
+
+    @cute.jit
+    def correct(self, half: Constexpr, has_output: Any) -> None:
+        decay = self.receive(half, has_output)
+        if has_output & cute.arch.vote_any_sync(decay != 1.0):
+            for first in cutlass.range(0, self.pipe.spec.v_dim, CHUNK, unroll=1):
+                values = self.scaled(half, first, decay).values
+                tmem.store(self.lanes + self.pipe.shapes.out_column(half) + first, values)
+            tmem.finish_stores()
+        tmem.release(self.slots[half])
+
+    @cute.jit
+    def finish(self, tile: Tile, half: Constexpr, has_output: Any) -> None:
+        pipe, width, factor = self.pipe, self.pipe.shapes.out.columns, self.receive(half, has_output)
+        unused = ~has_output | (tile.first_row + half * LANES + tmem.own_lane() >= tile.length)
+        for panel in cutlass.range(0, pipe.spec.v_dim, width, unroll=1):
+            pipe.panels.acquire()
+            for first in cutlass.range_constexpr(0, width, CHUNK):
+                values = self.scaled(half, panel + first, factor).values
+                clear_if(unused, values)
+                self.stager.write(tmem.rounded(values, element_type(pipe.spec)), first, pipe.panels.stage)
+            cute.arch.fence_view_async_shared()
+            pipe.panels.publish()
+
+    @cute.jit
+    def receive(self, half: Constexpr, has_output: Any) -> Float32:
+        """Wait for the row's next factor, and for the O that it applies to."""
+        factors, outputs = self.factors[half], self.outputs[half]
+        factors.wait()
+        factor = self.pipe.row_factors[tmem.own_lane(), half]
+        factors.release(after_loads=True)
+        if has_output:
+            tmem.wait(outputs)
+            outputs.advance()
+        return factor
+
+    def scaled(self, half: int, first_column: Int32, factor: Float32) -> Fragment:
+        values = tmem.row(CHUNK)
+        tmem.load(self.lanes + self.pipe.shapes.out_column(half) + first_column, values)
+        for at in values.pair_positions():
+            values.set_pair(*at, Pairs(packed=True).multiply(values.pair(*at), both(factor)))
+        return values
+
+
+@cute.jit
+def store(pipe: Pipeline) -> None:
+    tile = pipe.tiles.next()
+    while tile.exists:
+        for half in cutlass.range(pipe.shapes.halves, unroll=1):
+            for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
+                pipe.panels.wait()
+                panel = pipe.shapes.out.at(pipe.staging, stages=2)[None, None, pipe.panels.stage]
+                place = tile.result_place(half * LANES)._replace(column=column)
+                tma.send_slab(pipe.tensors.out, panel, pipe.shapes.out.panel, place, pipe.spec.ragged)
+                tma.wait_for_slabs()
+                pipe.panels.release()
+        tile = pipe.tiles.next()
+
+
+@cute.kernel
+def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -> None:
+    pipe, warp = Pipeline(shapes, tensors, options, work), warp_index()
+    if warp == _MULTIPLY_WARP:
+        pipe.memory.allocate()
+    initialise_together(*pipe.channels, pipe.tiles)
+    if warp < tmem.WARPS:
+        cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
+        if warp == _MULTIPLY_WARP:
+            Multiplier(pipe).run()
+        elif warp == _LOAD_WARP:
+            load_forward(pipe.tiles, options, pipe.q, pipe.k, pipe.v)
+        elif warp == _SCHEDULE_WARP:
+            pipe.tiles.run()
+        else:
+            store(pipe)
+    elif warp < 2 * tmem.WARPS:
+        cute.arch.setmaxregister_decrease(_CORRECT_REGISTERS)
+        Corrector(pipe).run()
+    else:
+        cute.arch.setmaxregister_increase(_WEIGH_REGISTERS)
+        Weigher(pipe, quotient(warp, tmem.WARPS) - 2).run()
+
+
+def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
+    shapes, work = Shapes(spec), Work.of(spec, call, plan)
+    plan_forward(spec, call, plan, stream)
+    forward(shapes, Tensors.of(call, shapes.q, shapes.k, shapes.v, shapes.out), call.options, work).launch(
+        grid=work.grid(spec, call.sm_count),
+        block=[shapes.warps * WARP_SIZE, 1, 1],
+        min_blocks_per_mp=1,
+        stream=stream,
+        use_pdl=not spec.static_schedule,
+    )

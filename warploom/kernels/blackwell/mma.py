@@ -1,0 +1,109 @@
+"""Blackwell's MMA: one thread issues it for the whole CTA, and it accumulates in tensor memory."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cutlass import BFloat16, Int32, cute
+
+from warploom.kernels.blackwell import tmem
+from warploom.kernels.common.call import VECTOR
+from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.operand import DEPTH, Operand
+from warploom.kernels.common.tma import TileShape
+from warploom.kernels.common.tracing import Record, at_caller, elements, hoist
+
+_DESCRIPTOR_VERSION = 1
+_ELECT = ".reg .pred elected; elect.sync _|elected, -1;"
+
+
+class InTensorMemory(NamedTuple):
+    """A 16-bit matrix of 128 rows, in runs of `run` columns that each start where their fp32 source did."""
+
+    address: Int32
+    run: int
+
+    def column(self, step: int) -> int:
+        whole, rest = divmod(step * DEPTH, self.run)
+        return whole * self.run + rest // 2
+
+
+def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand) -> int:
+    rows, a_transposed = (a.rows, a.is_transposed) if isinstance(a, Operand) else (tmem.LANES, False)
+    types = 1 << 4 | (b.dtype is BFloat16) * (1 << 7 | 1 << 10)  # of D, then A and B
+    return types | a_transposed << 15 | b.is_transposed << 16 | b.rows >> 3 << 17 | rows >> 4 << 24
+
+
+@at_caller
+def multiply(out: Int32, a: Operand | InTensorMemory, b: Operand, accumulate: Any) -> None:
+    """Start `out (+)= a @ b.T`. For a whole warp, of which one lane acts."""
+    lines = [
+        "{",
+        _ELECT,
+        ".reg .pred keep; .reg .b64 a, b; .reg .b32 low, high;",
+        "setp.ne.b32 keep, {$r3}, 0;",
+    ]
+    for step, find_b in enumerate(b.walk("b", " {$r2}", _DESCRIPTOR_VERSION)):
+        if isinstance(a, Operand):
+            lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
+        source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.column(step)}]"
+        operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b):#x}, {1 if step else 'keep'}"
+        lines += [find_b, f"@elected tcgen05.mma.cta_group::1.kind::f16 {operands};"]
+    start = a.start if isinstance(a, Operand) else a.address
+    cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=[out, start, b.start, Int32(accumulate)])
+
+
+@at_caller
+def commit(barrier: cute.Pointer) -> None:
+    """Arrive once, when every MMA so far has finished."""
+    arrive = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{$r0}];"
+    cute.arch.inline_ptx(f"{{ {_ELECT} @elected {arrive} }}", read_only_args=[barrier.toint()])
+
+
+@at_caller
+def publish(channel: Channel) -> None:
+    """For a stage that the MMAs so far write."""
+    commit(channel.full)
+    channel.advance()
+
+
+@at_caller
+def release(channel: Channel) -> None:
+    """For a stage that the MMAs so far read."""
+    commit(channel.empty)
+    channel.advance()
+
+
+@at_caller
+def acquire(channel: Channel) -> None:
+    channel.acquire()
+    tmem.after_signal()
+
+
+@at_caller
+def reclaim(channel: Channel) -> None:
+    channel.reclaim()
+    tmem.after_signal()
+
+
+@at_caller
+def drain(signal: Channel) -> None:
+    """Wait for every MMA and commit, so that none outlives the CTA."""
+    commit(signal.full)
+    tmem.wait(signal)
+
+
+class Stager(Record):
+    """Writes a thread's row of 16-bit values to a tile in shared memory, from the given column."""
+
+    def __init__(self, buffer: cute.Pointer, shape: TileShape, first_column: Int32 = 0) -> None:
+        self._shape, self._address = shape, hoist(shape.address(buffer, tmem.own_lane(), first_column))
+
+    @at_caller
+    def write(self, rounded: cute.Tensor, first_column: int = 0, stage: Int32 = 0) -> None:
+        words: Sequence[Int32] = elements(cute.recast_tensor(rounded, Int32))
+        for vector in range(len(words) // 4):
+            address = self._shape.step_along_row(self._address, first_column + vector * VECTOR, stage)
+            cute.arch.inline_ptx(
+                "st.shared.v4.b32 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
+                read_only_args=[address, *words[4 * vector : 4 * vector + 4]],
+            )

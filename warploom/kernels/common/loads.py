@@ -1,0 +1,60 @@
+"""The loading warp of each pass."""
+
+import cutlass
+from cutlass import Constexpr, cute
+
+from warploom.kernels.common.call import Options
+from warploom.kernels.common.gradients import Scratch, block_of, query_blocks
+from warploom.kernels.common.schedule import Scheduler, key_blocks
+from warploom.kernels.common.tma import Rider, Stream
+
+
+@cute.jit
+def load_forward(tiles: Scheduler, options: Options, q: Stream, k: Stream, v: Stream) -> None:
+    """K runs one block ahead of V, as the MMAs do."""
+    tile = tiles.next()
+    while tile.exists:
+        blocks, width = key_blocks(tiles.spec, options, tile), k.shape.rows
+        keys = tile.other_place(blocks.edges_first(0) * width, tile.other_head)
+        # K goes first: Q's one buffer is the last to come free.
+        if blocks.count > 0:
+            k.load(keys)
+        q.load(tile.own_place())
+        for step in cutlass.range(1, blocks.count + 1, unroll=1):
+            values, keys = keys, tile.other_place(blocks.edges_first(step) * width, tile.other_head)
+            if step < blocks.count:
+                k.load(keys)
+            v.load(values)
+        tile = tiles.next()
+
+
+@cute.jit
+def load_backward(
+    tiles: Scheduler,
+    options: Options,
+    scratch: Scratch,
+    streams: tuple[Stream, Stream, Stream, Stream],
+    statistics: cute.Tensor,
+    sweeps: Constexpr = 1,
+) -> None:
+    """The statistics of a query block travel with Q. A tile goes through its blocks `sweeps` times."""
+    spec, (k, v, q, d_out), group = tiles.spec, streams, tiles.work.group
+    tile = tiles.next()
+    while tile.exists:
+        k.load(tile.own_place())
+        v.load(tile.own_place())
+        blocks, first_block = query_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
+        for _ in cutlass.range(sweeps, unroll=1):
+            for head in cutlass.range(tile.other_head, tile.other_head + group, unroll=1):
+                for step in cutlass.range(blocks.count, unroll=1):
+                    block = blocks.end - 1 - step
+                    place, layout = (
+                        tile.other_place(block * q.shape.rows, head),
+                        cute.make_layout(2 * q.shape.rows),
+                    )
+                    q.load(
+                        place,
+                        Rider(block_of(scratch.statistics, head, first_block + block, layout), statistics),
+                    )
+                    d_out.load(place)
+        tile = tiles.next()

@@ -1,0 +1,59 @@
+"""Arithmetic on two fp32 values at a time: one instruction on Blackwell, and two on Hopper."""
+
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+
+from warploom.kernels.common.tracing import Record
+
+Pair = tuple[Float32, Float32]
+
+# 2^x = 1 + x (a + x (b + x c)) on [-1/2, 1/2], fitted for the least relative error, which is 1.0e-4.
+_EXP2_COEFFICIENTS = (0.05500893294811249, 0.2422109693288803, 0.6932829022407532, 1.0)
+_EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+# Adding this rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
+_ROUNDER = float(3 * 2 ** (_MANTISSA_BITS - 1) + _EXPONENT_BIAS)
+
+
+def both(value: Any) -> Pair:
+    return Float32(value), Float32(value)
+
+
+def exp2(x: Any) -> Any:
+    return cute.math.exp2(x, fastmath=True)
+
+
+class Pairs(Record):
+    def __init__(self, packed: bool) -> None:
+        self._packed = packed
+
+    def add(self, a: Pair, b: Pair) -> Pair:
+        return cute.arch.add_packed_f32x2(a, b) if self._packed else (a[0] + b[0], a[1] + b[1])
+
+    def subtract(self, a: Pair, b: Pair) -> Pair:
+        return cute.arch.sub_packed_f32x2(a, b) if self._packed else (a[0] - b[0], a[1] - b[1])
+
+    def multiply(self, a: Pair, b: Pair) -> Pair:
+        return cute.arch.mul_packed_f32x2(a, b) if self._packed else (a[0] * b[0], a[1] * b[1])
+
+    def multiply_add(self, a: Pair, b: Pair, c: Pair) -> Pair:
+        if self._packed:
+            return cute.arch.fma_packed_f32x2(a, b, c)
+        return cute.math.fma(a[0], b[0], c[0]), cute.math.fma(a[1], b[1], c[1])
+
+    def exp2(self, x: Pair, by_polynomial: bool = False) -> Pair:
+        """The polynomial spares the special-function unit, as in FlashAttention-4. It needs x <= 127.
+
+        It gives exactly 0 for -inf, and NaN for NaN.
+        """
+        if not by_polynomial:
+            return exp2(x[0]), exp2(x[1])
+        lowest = float(-_EXPONENT_BIAS)
+        x = cute.arch.fmax(x[0], lowest, nan=True), cute.arch.fmax(x[1], lowest, nan=True)
+        rounded = self.add(x, both(_ROUNDER))
+        fraction = self.subtract(x, self.subtract(rounded, both(_ROUNDER)))
+        value = both(_EXP2_COEFFICIENTS[0])
+        for coefficient in _EXP2_COEFFICIENTS[1:]:
+            value = self.multiply_add(value, fraction, both(coefficient))
+        low, high = ((each.bitcast(Int32) << _MANTISSA_BITS).bitcast(Float32) for each in rounded)
+        return self.multiply(value, (low, high))
