@@ -151,7 +151,7 @@ class Multiplier(Record):
     """A name with `_t` is a transpose."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self.pipe, self.shapes, self.base = pipe, pipe.shapes, pipe.memory.base()
+        self.pipe, self.shapes, self.issuer = pipe, pipe.shapes, mma.Issuer(pipe.memory.base())
         self.k, self.v, self.q, self.d_out = (Operand.of(x.buffer, x.shape) for x in pipe.streams)
         self.k_t, _, self.q_t, self.d_out_t = (Operand.of(x.buffer, x.shape, True) for x in pipe.streams)
         self.d_scores_t = Operand.of(pipe.staged_d_scores, pipe.shapes.d_scores, is_transposed=True)
@@ -178,6 +178,7 @@ class Multiplier(Record):
         looks_ahead = self.pipe.q.stages > 1
         for step in cutlass.range(-1, steps, unroll=1):
             more = step + 1 < steps
+            self.issuer.begin_turn(step + 1)
             if cutlass.const_expr(looks_ahead):
                 if more:
                     self.score()
@@ -194,7 +195,7 @@ class Multiplier(Record):
 
     def score(self) -> None:
         self.next_q.wait()
-        mma.multiply(self.base, self.k, self.q.stage(self.next_q.stage), accumulate=False)
+        self.issuer.multiply(0, self.k, self.q.stage(self.next_q.stage), accumulate=False)
         mma.commit(self.pipe.scores.full)
         self.next_q.advance()
 
@@ -204,8 +205,8 @@ class Multiplier(Record):
         if makes.dk:
             if shapes.dq_over_dp:
                 mma.acquire(pipe.dq)
-            mma.multiply(
-                self.base + shapes.dp_column, self.v, self.d_out.stage(pipe.d_out.stage), accumulate=False
+            self.issuer.multiply(
+                shapes.dp_column, self.v, self.d_out.stage(pipe.d_out.stage), accumulate=False
             )
             mma.commit(pipe.d_scores.full)
         if not makes.dv:
@@ -217,10 +218,10 @@ class Multiplier(Record):
             mma.release(pipe.q)
         if makes.dv:
             weights, d_out = (
-                mma.InTensorMemory(self.base, shapes.queries),
+                mma.InTensorMemory(0, shapes.queries),
                 self.d_out_t.stage(pipe.d_out.stage),
             )
-            mma.multiply(self.base + shapes.dv_column, weights, d_out, accumulate=~first)
+            self.issuer.multiply(shapes.dv_column, weights, d_out, accumulate=~first)
             mma.release(pipe.d_out)
 
     @cute.jit
@@ -232,14 +233,14 @@ class Multiplier(Record):
         pipe, shapes = self.pipe, self.shapes
         mma.reclaim(pipe.d_scores)
         pipe.d_scores.advance()
-        d_scores = mma.InTensorMemory(self.base + shapes.dp_column, shapes.queries)
-        mma.multiply(self.base + shapes.dk_column, d_scores, self.q_t.stage(pipe.q.stage), accumulate=~first)
+        d_scores = mma.InTensorMemory(shapes.dp_column, shapes.queries)
+        self.issuer.multiply(shapes.dk_column, d_scores, self.q_t.stage(pipe.q.stage), accumulate=~first)
         mma.release(pipe.q)
         for piece in range(pipe.spec.qk_dim // shapes.dq_width):
             if not shapes.dq_over_dp:
                 mma.acquire(pipe.dq)
             keys = self.k_t.part(shapes.dq_width, piece)
-            mma.multiply(self.base + shapes.dq_column, self.d_scores_t, keys, accumulate=False)
+            self.issuer.multiply(shapes.dq_column, self.d_scores_t, keys, accumulate=False)
             mma.publish(pipe.dq)
 
 

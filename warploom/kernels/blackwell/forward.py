@@ -105,7 +105,7 @@ class Multiplier(Record):
     """The MMAs of one half alternate with the other's. The scores run `depth` blocks ahead of the output."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self.pipe, self.base = pipe, pipe.memory.base()
+        self.pipe, self.issuer = pipe, mma.Issuer(pipe.memory.base())
         self.q, self.k = (Operand.of(x.buffer, x.shape) for x in (pipe.q, pipe.k))
         self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=True)
         self.scores, self.weights, self.outputs = map(
@@ -122,6 +122,7 @@ class Multiplier(Record):
             if count == 0:
                 pipe.q.release()
             for step in cutlass.range(-shapes.depth, count, unroll=1):
+                self.issuer.begin_turn(step + shapes.depth)
                 for half in cutlass.range_constexpr(shapes.halves):
                     if step >= 0:
                         self.add_values(half, first=step == 0)
@@ -137,8 +138,8 @@ class Multiplier(Record):
         pipe, slot = self.pipe, self.scores[half]
         if half == 0:
             pipe.k.wait()
-        address = self.base + pipe.shapes.scores_column(half, slot.stage)
-        mma.multiply(address, self.q.part(LANES, half), self.k.stage(pipe.k.stage), accumulate=False)
+        column = pipe.shapes.scores_column(half, slot.stage)
+        self.issuer.multiply(column, self.q.part(LANES, half), self.k.stage(pipe.k.stage), accumulate=False)
         mma.publish(slot)
         if half == pipe.shapes.halves - 1:
             mma.release(pipe.k)
@@ -148,10 +149,8 @@ class Multiplier(Record):
         if half == 0:
             pipe.v.wait()
         mma.reclaim(slot)
-        weights = mma.InTensorMemory(self.base + shapes.scores_column(half, slot.stage), run=shapes.k.rows)
-        mma.multiply(
-            self.base + shapes.out_column(half), weights, self.v.stage(pipe.v.stage), accumulate=~first
-        )
+        weights = mma.InTensorMemory(shapes.scores_column(half, slot.stage), run=shapes.k.rows)
+        self.issuer.multiply(shapes.out_column(half), weights, self.v.stage(pipe.v.stage), accumulate=~first)
         slot.advance()
         mma.publish(self.outputs[half])
         if half == shapes.halves - 1:

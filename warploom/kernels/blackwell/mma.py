@@ -10,7 +10,7 @@ from warploom.kernels.common.call import VECTOR
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.operand import DEPTH, Operand
 from warploom.kernels.common.tma import TileShape
-from warploom.kernels.common.tracing import Record, at_caller, elements, hoist
+from warploom.kernels.common.tracing import Record, at_caller, elements, hoist, variables
 
 _DESCRIPTOR_VERSION = 1
 _ELECT = ".reg .pred elected; elect.sync _|elected, -1;"
@@ -19,10 +19,10 @@ _ELECT = ".reg .pred elected; elect.sync _|elected, -1;"
 class InTensorMemory(NamedTuple):
     """A 16-bit matrix of 128 rows, in runs of `run` columns that each start where their fp32 source did."""
 
-    address: Int32
+    column: Int32
     run: int
 
-    def column(self, step: int) -> int:
+    def offset(self, step: int) -> int:
         whole, rest = divmod(step * DEPTH, self.run)
         return whole * self.run + rest // 2
 
@@ -33,23 +33,42 @@ def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand) -> int:
     return types | a_transposed << 15 | b.is_transposed << 16 | b.rows >> 3 << 17 | rows >> 4 << 24
 
 
-@at_caller
-def multiply(out: Int32, a: Operand | InTensorMemory, b: Operand, accumulate: Any) -> None:
-    """Start `out (+)= a @ b.T`. For a whole warp, of which one lane acts."""
-    lines = [
-        "{",
-        _ELECT,
-        ".reg .pred keep; .reg .b64 a, b; .reg .b32 low, high;",
-        "setp.ne.b32 keep, {$r3}, 0;",
-    ]
-    for step, find_b in enumerate(b.walk("b", " {$r2}", _DESCRIPTOR_VERSION)):
-        if isinstance(a, Operand):
-            lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
-        source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.column(step)}]"
-        operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b):#x}, {1 if step else 'keep'}"
-        lines += [find_b, f"@elected tcgen05.mma.cta_group::1.kind::f16 {operands};"]
-    start = a.start if isinstance(a, Operand) else a.address
-    cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=[out, start, b.start, Int32(accumulate)])
+class Issuer(Record):
+    """Issues MMAs for a whole warp, of which one lane acts. Tensor memory is named by its columns."""
+
+    def __init__(self, base: Int32) -> None:
+        self._base, self._zero = base, variables(Int32, 1, 0)
+
+    def begin_turn(self, number: Int32) -> None:
+        """Make every address seem to depend on the turn, whose number is in [0, 2^31).
+
+        Otherwise ptxas hoists each MMA's descriptors out of the loop, and spills them.
+        """
+        self._zero[0] = cute.arch.inline_ptx(
+            "shr.u32 {$w0}, {$r0}, 31;",
+            write_only_types=[Int32],
+            read_only_args=[number],
+            has_side_effects=False,
+        )
+
+    @at_caller
+    def multiply(self, column: Int32, a: Operand | InTensorMemory, b: Operand, accumulate: Any) -> None:
+        """Start `D (+)= a @ b.T`, where D starts at `column`."""
+        lines = [
+            "{",
+            _ELECT,
+            ".reg .pred keep; .reg .b64 a, b; .reg .b32 low, high;",
+            "setp.ne.b32 keep, {$r3}, 0;",
+        ]
+        for step, find_b in enumerate(b.walk("b", " {$r2}", _DESCRIPTOR_VERSION)):
+            if isinstance(a, Operand):
+                lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
+            source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.offset(step)}]"
+            operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b):#x}, {1 if step else 'keep'}"
+            lines += [find_b, f"@elected tcgen05.mma.cta_group::1.kind::f16 {operands};"]
+        starts = self._base + column, a.start if isinstance(a, Operand) else self._base + a.column, b.start
+        arguments = [*(start + self._zero[0] for start in starts), Int32(accumulate)]
+        cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=arguments)
 
 
 @at_caller

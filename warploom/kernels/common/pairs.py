@@ -11,8 +11,8 @@ Pair = tuple[Float32, Float32]
 # 2^x = 1 + x (a + x (b + x c)) on [-1/2, 1/2], fitted for the least relative error, which is 1.0e-4.
 _EXP2_COEFFICIENTS = (0.05500893294811249, 0.2422109693288803, 0.6932829022407532, 1.0)
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
-# Adding this rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
-_ROUNDER = float(3 * 2 ** (_MANTISSA_BITS - 1) + _EXPONENT_BIAS)
+# Adding this rounds to an integer, which it leaves in the lowest bits.
+_ROUNDER = float(3 * 2 ** (_MANTISSA_BITS - 1))
 
 
 def both(value: Any) -> Pair:
@@ -44,16 +44,19 @@ class Pairs(Record):
     def exp2(self, x: Pair, by_polynomial: bool = False) -> Pair:
         """The polynomial spares the special-function unit, as in FlashAttention-4. It needs x <= 127.
 
-        It gives exactly 0 for -inf, and NaN for NaN.
+        It gives exactly 0 for -inf, but also for NaN, which the caller must keep in sight another way.
         """
         if not by_polynomial:
             return exp2(x[0]), exp2(x[1])
         lowest = float(-_EXPONENT_BIAS)
-        x = cute.arch.fmax(x[0], lowest, nan=True), cute.arch.fmax(x[1], lowest, nan=True)
+        x = cute.arch.fmax(x[0], lowest), cute.arch.fmax(x[1], lowest)
         rounded = self.add(x, both(_ROUNDER))
         fraction = self.subtract(x, self.subtract(rounded, both(_ROUNDER)))
         value = both(_EXP2_COEFFICIENTS[0])
         for coefficient in _EXP2_COEFFICIENTS[1:]:
             value = self.multiply_add(value, fraction, both(coefficient))
-        low, high = ((each.bitcast(Int32) << _MANTISSA_BITS).bitcast(Float32) for each in rounded)
-        return self.multiply(value, (low, high))
+        low, high = (
+            (power.bitcast(Int32) + (whole.bitcast(Int32) << _MANTISSA_BITS)).bitcast(Float32)
+            for power, whole in zip(value, rounded, strict=True)
+        )
+        return low, high

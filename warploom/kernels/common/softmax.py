@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, Int32, cute
@@ -94,10 +95,10 @@ class Logits(Record):
 
 def _tree(values: Sequence[Float32], combine: Callable[[Any, Any], Any], chains: int = 2) -> Float32:
     """Combine in interleaved chains, so that no instruction waits for the one before it."""
-    partial = list(values[:chains])
+    ends = list(values[:chains])
     for index, value in enumerate(values[chains:]):
-        partial[index % chains] = combine(partial[index % chains], value)
-    return partial[0] if chains == 1 else _tree(partial, combine, 1)
+        ends[index % chains] = combine(ends[index % chains], value)
+    return ends[0] if chains == 1 else _tree(ends, combine, 1)
 
 
 class OnlineSoftmax(Record):
@@ -121,12 +122,13 @@ class OnlineSoftmax(Record):
         self.add_up(scores)
 
     def raise_maximum(self, scores: Fragment) -> None:
-        factor, fmax = self.logits.factor, cute.arch.fmax
+        # The polynomial would hide a NaN, so then the maximum keeps it.
+        factor, fmax = self.logits.factor, partial(cute.arch.fmax, nan=self._polynomial > 0)
         for row in range(scores.height):
             old = self.maximum[row]
             top = scores.across_lanes(_tree(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
             top = top if factor is None else top * factor
-            top = select(top - old > self._slack, top, old) if self._slack else fmax(old, top)
+            top = select(top - old <= self._slack, old, top) if self._slack else fmax(old, top)
             self.decay[row], self.maximum[row] = exp2(old - top), top
 
     def exponentiate(self, scores: Fragment, columns: range) -> None:
