@@ -26,6 +26,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     deterministic: bool = False,
+    precise: bool = False,
     return_lse: bool = False,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -37,6 +38,7 @@ def flash_attn_func(
     Row i sees key j when `i + offset - left <= j <= i + offset + right`, where `window_size` is
     (left, right), `causal` sets right to 0, and the offset is `len_k - len_q` if `bottom_right`, else 0.
     k and v may have fewer heads than q. A row that sees no key gives 0, with an LSE of -inf.
+    `precise` keeps the gradients accurate where a flash backward loses them: see docs/precise.md.
     """
     problem = make_problem(
         q,
@@ -49,6 +51,7 @@ def flash_attn_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         learnable_sink=learnable_sink,
+        precise=precise,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -75,6 +78,7 @@ def flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     deterministic: bool = False,
+    precise: bool = False,
     return_lse: bool = False,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -104,6 +108,7 @@ def flash_attn_varlen_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         learnable_sink=learnable_sink,
+        precise=precise,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -127,7 +132,7 @@ def _attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Ten
     elif needs_gradient:
         out, lse = KernelAttention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
     else:
-        out, lse = launch.forward(problem, target, buffer)
+        out, lse, *_ = launch.forward(problem, target, buffer)
     out = deliver(out, buffer)
     return (out, lse) if return_lse else out
 

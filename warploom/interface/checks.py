@@ -36,6 +36,7 @@ def make_problem(
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    precise: bool = False,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
@@ -67,6 +68,10 @@ def make_problem(
     problem = Problem(
         q, k, v, batch, q_lengths, k_lengths, scale, left, right, aligned, cap, alibi_slopes, learnable_sink
     )
+    if check_flag("precise", precise):
+        if problem.fp8:
+            raise ValueError(f"precise=True is for the backward, and k is {k.dtype}, which has none")
+        problem = problem._replace(precise=True)
     if problem.fp8 or q_descale is not None or k_descale is not None or v_descale is not None:
         problem = problem._replace(descales=Descales(q_descale, k_descale, v_descale))
         _check_fp8(problem)

@@ -71,7 +71,7 @@ def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = Fals
     alibi, softcap = problem.alibi_slopes is not None, problem.softcap > 0
     has_offset = problem.bottom_right and (mask != "full" or alibi) and (ragged or q_shape[1] != v_shape[1])
     prescale = not (softcap or alibi or _SMALLEST_FACTOR < problem.scale <= _LARGEST_FUSED_SCALE)
-    flags = has_offset, ragged, softcap, alibi, prescale, deterministic
+    flags = has_offset, ragged, softcap, alibi, prescale, deterministic, problem.precise
     return _spec(kind, arch, problem.q.dtype, q_shape[-1], v_shape[-1], mask, flags)
 
 

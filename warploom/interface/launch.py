@@ -1,5 +1,6 @@
 """Calls the kernels: allocates what they write, and lays out their arguments. No buffer is cleared here."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from warploom.interface.dispatch import spec_for
 from warploom.interface.layouts import batched, readable, writable
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target
-from warploom.kernels.spec import KernelSpec, most_blocks, plan_ints
+from warploom.kernels.spec import ROW_STATE, KernelSpec, most_blocks, plan_ints
 
 _DENSE = (None,) * 4
 
@@ -23,14 +24,21 @@ class Buffers(NamedTuple):
     dv: Tensor | None = None
 
 
-def forward(problem: Problem, target: Target, buffer: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return out, which is `buffer` if the kernel could write it, and the LSE."""
+def forward(problem: Problem, target: Target, buffer: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Return out, which is `buffer` if the kernel could write it, and the LSE.
+
+    A precise forward also returns what its backward needs: out's residual, and the state of each row.
+    """
     q, spec = problem.q, spec_for("forward", problem, target.arch)
     out = writable(buffer, q, problem.out_shape, (q, problem.k, problem.v))
     lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    precision: tuple[Tensor, ...] = ()
+    if spec.precise:
+        row_state = torch.empty((len(ROW_STATE), *_by_head(lse).shape), dtype=torch.float32, device=q.device)
+        precision = writable(None, q, problem.out_shape, ()), row_state
     plan = None if spec.static_schedule else _plan(spec, problem, q, spec.config.tile_q)
-    target.function(spec)(*_call(problem, target, batched(out), lse), plan)
-    return out, lse
+    target.function(spec)(*_call(problem, target, batched(out), lse, precision), plan)
+    return out, lse, *precision
 
 
 def backward(
@@ -42,6 +50,7 @@ def backward(
     d_lse: Tensor | None,
     deterministic: bool,
     buffers: Buffers,
+    precision: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     q, k, v, sink = problem.q, problem.k, problem.v, problem.sink
     spec = spec_for("backward", problem, target.arch, deterministic)
@@ -51,7 +60,7 @@ def backward(
         None if sink is None else torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
     )
     target.function(spec)(
-        *_call(problem, target, readable(out.to(q.dtype)), lse.float()),
+        *_call(problem, target, readable(out.to(q.dtype)), lse.float(), precision),
         readable(d_out.to(q.dtype)),
         *map(batched, (dq, dk, dv)),
         *(
@@ -77,9 +86,10 @@ def _scratch(spec: KernelSpec, problem: Problem) -> tuple[Tensor | None, ...]:
     q, tile_q, tile_k = problem.q, spec.config.tile_q, spec.config.tile_k
     blocks = q.shape[-2], _scratch_blocks(spec, problem.batch, q.shape)
     return (
-        torch.empty((*blocks, 2 * tile_q), dtype=torch.float32, device=q.device),
+        torch.empty((*blocks, spec.statistics * tile_q), dtype=torch.float32, device=q.device),
         torch.empty((*blocks, tile_q * spec.qk_dim), dtype=torch.float32, device=q.device),
         torch.empty(blocks, dtype=torch.int32, device=q.device) if spec.deterministic else None,
+        torch.empty((*blocks, tile_q), dtype=torch.float32, device=q.device) if spec.corrects_dq else None,
         _plan(spec, problem, q, tile_q) if spec.ragged else None,
         _plan(spec, problem, problem.k, tile_k),
     )
@@ -90,7 +100,9 @@ def _plan(spec: KernelSpec, problem: Problem, own: Tensor, tile: int) -> Tensor:
     return torch.empty(plan_ints(blocks), dtype=torch.int32, device=own.device)
 
 
-def _call(problem: Problem, target: Target, out: Tensor, lse: Tensor) -> tuple[Any, ...]:
+def _call(
+    problem: Problem, target: Target, out: Tensor, lse: Tensor, precision: Sequence[Tensor]
+) -> tuple[Any, ...]:
     """The arguments that both passes start with."""
     q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
     device, slopes, sink = q.device, problem.alibi_slopes, problem.sink
@@ -114,6 +126,7 @@ def _call(problem: Problem, target: Target, out: Tensor, lse: Tensor) -> tuple[A
         _absent(device, torch.float32, 1) if sink is None else sink.float().contiguous(),
         problem.batch,
         target.sm_count,
+        *((batched(precision[0]), precision[1]) if precision else (None, None)),
     )
 
 

@@ -65,6 +65,8 @@ def _check_backward(
     problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, buffers: launch.Buffers
 ) -> None:
     q = problem.q
+    if problem.precise:
+        raise ValueError("precise=True needs more of the forward than out and lse: use it through autograd")
     if problem.fp8:
         raise ValueError(f"k is {problem.k.dtype}, and FP8 attention has no backward")
     check_float("out", out, problem.out_shape, q)

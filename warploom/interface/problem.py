@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     softcap: float  # 0 is off
     alibi_slopes: Tensor | None  # (batch, heads), maybe expanded
     sink: Tensor | None  # (heads,)
+    precise: bool = False
     descales: Descales = Descales()
 
     @property
@@ -80,19 +81,21 @@ class Problem(NamedTuple):
         return (self.q, self.k, self.v) if self.sink is None else (self.q, self.k, self.v, self.sink)
 
 
-def save(ctx: Any, problem: Problem, out: Tensor, lse: Tensor) -> None:
+def save(ctx: Any, problem: Problem, *results: Tensor) -> None:
     """Keep what the backward needs in an autograd context.
 
     Every tensor goes through `save_for_backward`, so that checkpointing can free it and an in-place edit
     is noticed.
     """
-    q, k, v, batch, q_lengths, k_lengths, *options, slopes, sink, _ = problem
-    ctx.save_for_backward(out, lse, q, k, v, slopes, sink, *q_lengths, *k_lengths)
-    ctx.batch, ctx.options = batch, options
+    q, k, v, batch, q_lengths, k_lengths, *options, slopes, sink, precise, _ = problem
+    ctx.save_for_backward(q, k, v, slopes, sink, *q_lengths, *k_lengths, *results)
+    ctx.batch, ctx.options, ctx.precise = batch, options, precise
     ctx.set_materialize_grads(False)
 
 
-def restore(ctx: Any) -> tuple[Problem, Tensor, Tensor]:
-    out, lse, q, k, v, slopes, sink, *lengths = ctx.saved_tensors
-    fields = q, k, v, ctx.batch, Lengths(*lengths[:2]), Lengths(*lengths[2:]), *ctx.options, slopes, sink
-    return Problem._make((*fields, Descales())), out, lse
+def restore(ctx: Any) -> tuple[Problem, list[Tensor]]:
+    """The problem, and the forward's results."""
+    q, k, v, slopes, sink, q_offsets, q_used, k_offsets, k_used, *results = ctx.saved_tensors
+    lengths = Lengths(q_offsets, q_used), Lengths(k_offsets, k_used)
+    fields = q, k, v, ctx.batch, *lengths, *ctx.options, slopes, sink, ctx.precise, Descales()
+    return Problem._make(fields), results

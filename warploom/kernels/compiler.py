@@ -48,12 +48,14 @@ def _arguments(spec: KernelSpec) -> list[Any]:
     lengths = [_tensor(Int32, 1) if spec.ragged else None for _ in range(4)]
     slopes = _tensor(Float32, 2, unit_stride=False) if spec.alibi else None
     options = [Float32(1), Float32(1), Int32(0), Int32(0), slopes, _tensor(Float32, 1)]
-    call = [*operands(4), *per_row(1), *lengths, *options, Int32(1), Int32(1)]
+    precision = [*operands(1), _tensor(Float32, 4)] if spec.precise else [None, None]
+    call = [*operands(4), *per_row(1), *lengths, *options, Int32(1), Int32(1), *precision]
     if spec.kind == "forward":
         return [*call, plan(not spec.static_schedule)]
     scratch = [_tensor(Float32, 3, align=16), _tensor(Float32, 3, align=16)]
+    row_sums = _tensor(Float32, 3) if spec.corrects_dq else None
     turns = _tensor(Int32, 2) if spec.deterministic else None
-    return [*call, *operands(4), *per_row(2), *scratch, turns, plan(spec.ragged), plan(True)]
+    return [*call, *operands(4), *per_row(2), *scratch, turns, row_sums, plan(spec.ragged), plan(True)]
 
 
 def _launch(spec: KernelSpec, stream: CUstream, arguments: Sequence[Any]) -> None:
@@ -64,12 +66,14 @@ def _launch(spec: KernelSpec, stream: CUstream, arguments: Sequence[Any]) -> Non
 
     kernels = importlib.import_module(f"warploom.kernels.{spec.family}.{spec.kind}")
     tensors = [*map(by_rows, take(4)), *take(1)]
-    call = Call._make([*tensors, Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(2)])
+    call = Call._make([*tensors, Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(4)])
+    if spec.precise:
+        call = call._replace(residual=by_rows(call.residual))
     if spec.kind == "forward":
         kernels.launch(spec, call, *take(1), stream)
     else:
         gradients = Gradients(*map(by_rows, take(4)), *take(2))
-        scratch = Scratch._make([*take(3), blocks_per_entry(spec, call)])
+        scratch = Scratch._make([*take(4), blocks_per_entry(spec, call)])
         kernels.launch(spec, call, gradients, scratch, take(2), stream)
 
 

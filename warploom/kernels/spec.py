@@ -9,6 +9,8 @@ Pass = Literal["forward", "backward"]
 Mask = Literal["full", "causal", "window"]
 
 PLAN_ENTRY_INTS = 8
+# What a precise forward keeps for each row.
+ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
 
 
 class Config(NamedTuple):
@@ -34,6 +36,7 @@ class KernelSpec(NamedTuple):
     alibi: bool = False
     prescale: bool = False  # scale the scores before the mask and the maximum, as an unusual scale needs
     deterministic: bool = False
+    precise: bool = False
 
     @property
     def name(self) -> str:
@@ -46,6 +49,16 @@ class KernelSpec(NamedTuple):
     def family(self) -> str:
         """The package that holds the architecture's kernels."""
         return "hopper" if self.arch == "sm90" else "blackwell"
+
+    @property
+    def corrects_dq(self) -> bool:
+        """The correction needs to know what each row of dS should sum to, which a softcap hides."""
+        return self.precise and not self.softcap
+
+    @property
+    def statistics(self) -> int:
+        """How many numbers the backward needs for each query row."""
+        return 3 if self.precise else 2
 
     @property
     def static_schedule(self) -> bool:

@@ -16,6 +16,8 @@ from warploom.interface.reference.tiled import Gradients, Upstream
 def attention(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Return out, and the LSE if it is asked for. Both are contiguous and differentiable."""
     q = problem.q
+    if problem.precise:
+        return _widened(problem, return_lse)
     with _without_autocast(q):
         if q.is_cuda and not return_lse and (out := fused.public_sdpa(problem)) is not None:
             return out, None
@@ -24,6 +26,15 @@ def attention(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None
         else:
             out, lse = _forward(problem)
     return out, lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32) if return_lse else None
+
+
+def _widened(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Precision the plain way: both passes in float64, or in float32 on a device that lacks it."""
+    dtype = problem.q.dtype
+    wide = torch.float32 if problem.q.device.type == "mps" else torch.float64
+    q, k, v = (x.to(wide) for x in (problem.q, problem.k, problem.v))
+    out, lse = attention(problem._replace(q=q, k=k, v=v, precise=False), return_lse)
+    return out.to(dtype), None if lse is None else lse.to(torch.promote_types(dtype, torch.float32))
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
@@ -77,6 +88,6 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        problem, out, lse = restore(ctx)
+        problem, (out, lse) = restore(ctx)
         gradients = backward(problem, out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse)
         return None, *gradients[: len(problem.differentiable)]

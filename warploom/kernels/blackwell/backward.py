@@ -3,7 +3,7 @@
     role            warps   takes                       gives
     schedule        1       the plan                    tiles
     load            1       tiles                       k, v; then q, its statistics and dO for each block
-    multiply        1       k, v, q, dO, P, dS          S = K Q', dP = V dO', dV += P dO, dK += dS Q, dQ = dS' K
+    multiply        1       k, v, q, dO, P, dS          S = KQ', dP = V dO', dV += P dO, dK += dS Q, dQ = dS'K
     differentiate   8       S, dP, statistics; dK, dV   P = exp(S - LSE), dS = P (dP - delta); dk, dv
     collect         4       dQ                          shares of dQ
     add_to_sums     1       shares of dQ                the sums of dQ (bulk reduction)
@@ -37,21 +37,15 @@ from warploom.kernels.common import tma
 from warploom.kernels.common.call import VECTOR, Call, Options, batch_entry, element_type
 from warploom.kernels.common.channel import Channel, initialise_together
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.gradients import (
-    Gradients,
-    Scratch,
-    Shares,
-    add_to_sums,
-    query_blocks,
-    surround,
-    visit_query_blocks,
-)
+from warploom.kernels.common.gradients import Gradients, Scratch, surround
 from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.precise import make_row_sums
 from warploom.kernels.common.results import clear_if
-from warploom.kernels.common.schedule import Scheduler, Tile, Work
-from warploom.kernels.common.softmax import Logits
+from warploom.kernels.common.schedule import Scheduler, Tile, Work, query_blocks, visit_query_blocks
+from warploom.kernels.common.softmax import DELTA, Logits
+from warploom.kernels.common.sums import Shares, add_to_sums
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
 from warploom.kernels.spec import KernelSpec
@@ -60,7 +54,6 @@ from warploom.kernels.spec import KernelSpec
 _MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _SUM_WARP = range(4)
 _SERVE_REGISTERS, _COLLECT_REGISTERS, _DIFFERENTIATE_REGISTERS = 56, 152, 152
 _GROUPS, _WARPS = 2, 16
-_SHARE_STAGES = 2
 
 
 class Sweep(NamedTuple):
@@ -76,7 +69,8 @@ class Shapes(Record):
         self.q, self.k = (TileShape(rows, spec.qk_dim, 64) for rows in (tile_q, LANES))
         self.d_out, self.v = (TileShape(rows, spec.v_dim, 64) for rows in (tile_q, LANES))
         self.d_scores, self.queries = TileShape(LANES, tile_q, 64), tile_q // _GROUPS
-        rest = self.k.size + self.v.size + self.d_scores.size + 2 * _SHARE_STAGES * tile_q * CHUNK
+        self.share_stages = 1 if spec.precise and spec.qk_dim + spec.v_dim >= 256 else 2  # for its statistics
+        rest = self.k.size + self.v.size + self.d_scores.size + 2 * self.share_stages * tile_q * CHUNK
         self.d_out_stages = stages if tuning.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
 
         room = tuning.TENSOR_COLUMNS - 2 * tile_q
@@ -90,8 +84,8 @@ class Shapes(Record):
         self.dv_column = self.dk_column + spec.qk_dim * together
 
     def statistics_layout(self) -> cute.Layout:
-        """(row, LSE or delta)."""
-        return cute.make_layout((self.q.rows, 2))
+        """(row, statistic)."""
+        return cute.make_layout((self.q.rows, self.spec.statistics))
 
     def sums_layout(self) -> cute.Layout:
         """(row, column). A thread has a row, so with this order a warp stores 512 adjacent bytes at once."""
@@ -121,9 +115,9 @@ class Pipeline(Record):
         )
         buffers = [tma.allocate(smem, dtype, stages * shape.size) for shape, stages in tiles]
         self.staged_d_scores = tma.allocate(smem, dtype, shapes.d_scores.size)
-        statistics = cute.make_layout((2 * shapes.q.rows, spec.config.stages))
+        statistics = cute.make_layout((spec.statistics * shapes.q.rows, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
-        self.shares = Shares(smem, spec, spec.qk_dim // CHUNK, _SHARE_STAGES, producer_warps=tmem.WARPS)
+        self.shares = Shares(smem, spec, spec.qk_dim // CHUNK, shapes.share_stages, producer_warps=tmem.WARPS)
         self.k, self.v, self.q, self.d_out = self.streams = tuple(
             Stream(smem, source, shape, buffer, stages, consumer_warps=1, scrub=spec.ragged)
             for source, (shape, stages), buffer in zip(tensors, tiles, buffers, strict=False)
@@ -131,6 +125,9 @@ class Pipeline(Record):
         # S is released once P is in its place, and dP once dS is.
         self.scores, self.d_scores, self.results = (Channel(smem, 1, _GROUPS * tmem.WARPS) for _ in range(3))
         self.dq, self.drained = Channel(smem, 1, tmem.WARPS), Channel(smem, 1, consumer_warps=0)
+        self.row_sums = make_row_sums(
+            spec, smem, self.staged_d_scores, shapes.d_scores, 1, _GROUPS * tmem.WARPS
+        )
         self.tiles = Scheduler(smem, spec, work, _WARPS - 1)
         self.memory = tmem.Allocation(smem, users=_WARPS - tmem.WARPS)
         self.channels = (
@@ -320,17 +317,18 @@ class Differentiator(Record):
             apply_mask(
                 scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
             )
-        self.logits.recompute_weights(scores, self.read_statistic(0, index))
+        self.logits.recompute_weights(scores, partial(self.read_statistic, index=index))
         return capped
 
     def differentiate_weights(self, chunks: list[Fragment]) -> None:
         """From dP to dS, which dK takes from tensor memory and dQ from shared memory."""
         pipe, address = self.pipe, self.lanes + self.pipe.shapes.dp_column + self.first_query
+        pipe.row_sums.acquire()
         tmem.wait(pipe.d_scores)
         for index, weights in enumerate(chunks):
             d_scores = tmem.row(CHUNK)
             tmem.load(address + index * CHUNK, d_scores)
-            self.logits.subtract_delta(d_scores, self.read_statistic(1, index))
+            self.logits.subtract_columns(d_scores, self.read_statistic(DELTA, index))
             self.logits.multiply(d_scores, weights)
             rounded = d_scores.rounded(element_type(pipe.spec))
             tmem.store(address + index * CHUNK // 2, rounded)
@@ -338,11 +336,14 @@ class Differentiator(Record):
         tmem.finish_stores()
         cute.arch.fence_view_async_shared()
         tmem.release(pipe.d_scores)
+        pipe.row_sums.publish()
 
     def read_statistic(self, which: int, index: int) -> cute.Tensor:
-        """The LSE or the delta of each query of a chunk."""
+        """One statistic of each query of a chunk."""
         pipe, values = self.pipe, cute.make_rmem_tensor(CHUNK, Float32)
-        layout = cute.make_layout((CHUNK, pipe.shapes.queries // CHUNK, _GROUPS, 2, pipe.q.stages))
+        layout = cute.make_layout(
+            (CHUNK, pipe.shapes.queries // CHUNK, _GROUPS, pipe.spec.statistics, pipe.q.stages)
+        )
         source = cute.make_tensor(pipe.statistics.iterator, layout)
         cute.autovec_copy(source[None, index, self.group, which, pipe.q.stage], values)
         return values
@@ -414,7 +415,7 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
     pipe, warp = Pipeline(shapes, tensors, options, work), warp_index()
     if warp == _MULTIPLY_WARP:
         pipe.memory.allocate()
-    initialise_together(*pipe.channels, pipe.tiles)
+    initialise_together(*pipe.channels, pipe.row_sums, pipe.tiles)
     if warp < tmem.WARPS:
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
         if warp == _MULTIPLY_WARP:
@@ -424,7 +425,7 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
         elif warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         else:
-            add_to_sums(pipe.shares, pipe.tiles, scratch, options)
+            add_to_sums(pipe.shares, pipe.row_sums, pipe.tiles, scratch, options)
     elif warp < 2 * tmem.WARPS:
         cute.arch.setmaxregister_increase(_COLLECT_REGISTERS)
         Collector(pipe).run()
@@ -441,7 +442,9 @@ def launch(
         Mapped.of, (call.k, call.v, call.q, gradients.d_out), (shapes.k, shapes.v, shapes.q, shapes.d_out)
     )
     with surround(shapes, call, gradients, scratch, plans, stream):
-        backward(shapes, Tensors(*sources, gradients.dk, gradients.dv), scratch, call.options, work).launch(
+        backward(
+            shapes, Tensors._make([*sources, gradients.dk, gradients.dv]), scratch, call.options, work
+        ).launch(
             grid=work.grid(spec, call.sm_count),
             block=[_WARPS * WARP_SIZE, 1, 1],
             min_blocks_per_mp=1,

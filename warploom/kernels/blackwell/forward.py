@@ -33,9 +33,10 @@ from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.pairs import Pairs, both
 from warploom.kernels.common.plan import plan_forward
-from warploom.kernels.common.results import Tensors, clear_if, store_lse
+from warploom.kernels.common.precise import make_softmax, output_part
+from warploom.kernels.common.results import Tensors, clear_if, finish_row
 from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
-from warploom.kernels.common.softmax import Logits, OnlineSoftmax, sink_of
+from warploom.kernels.common.softmax import Logits, OnlineSoftmax
 from warploom.kernels.common.tma import Stream, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
 from warploom.kernels.spec import KernelSpec
@@ -177,15 +178,13 @@ class Weigher(Record):
     @cute.jit
     def weigh_tile(self, tile: Tile) -> None:
         pipe, blocks = self.pipe, key_blocks(self.pipe.spec, self.pipe.options, tile)
-        softmax = OnlineSoftmax(self.logits, 1, _SLACK, pipe.spec.config.polynomial)
+        softmax = make_softmax(self.logits, 1, _SLACK)
         slope = self.logits.slope(tile.sequence, tile.head)
         for step in cutlass.range(blocks.edges, unroll=1):
             self.step(tile, softmax, slope, blocks.edges_first(step), masked=True)
         for step in cutlass.range(blocks.edges, blocks.count, unroll=1):
             self.step(tile, softmax, slope, blocks.edges_first(step), masked=False)
-        factor, lse = softmax.finish(self.scores, 0, sink_of(pipe.options, tile.head))
-        self.send(factor)
-        store_lse(pipe.tensors.lse, tile, tile.first_row + self.scores.first_row, lse, cutlass.Boolean(True))
+        self.send(finish_row(softmax, self.scores, 0, tile, pipe.options, pipe.tensors))
 
     def step(
         self, tile: Tile, softmax: OnlineSoftmax, slope: Float32 | None, block: Int32, masked: bool
@@ -197,7 +196,7 @@ class Weigher(Record):
         self.logits.transform(scores, slope, tile.corner_distance(spec, first_key))
         if masked:
             apply_mask(scores, tile.band(spec, self.pipe.options), tile.first_row, first_key)
-        softmax.raise_maximum(scores)
+        softmax.raise_maximum(scores, first_key)
         self.send(softmax.decay[0])
         for index, first in enumerate(range(0, scores.width, CHUNK)):
             softmax.exponentiate(scores, range(first, first + CHUNK))
@@ -251,16 +250,21 @@ class Corrector(Record):
 
     @cute.jit
     def finish(self, tile: Tile, half: Constexpr, has_output: Any) -> None:
-        pipe, width, factor = self.pipe, self.pipe.shapes.out.columns, self.receive(half, has_output)
+        pipe, factor = self.pipe, self.receive(half, has_output)
         unused = ~has_output | (tile.first_row + half * LANES + tmem.own_lane() >= tile.length)
-        for panel in cutlass.range(0, pipe.spec.v_dim, width, unroll=1):
-            pipe.panels.acquire()
-            for first in cutlass.range_constexpr(0, width, CHUNK):
-                values = self.scaled(half, panel + first, factor).values
-                clear_if(unused, values)
-                self.stager.write(tmem.rounded(values, element_type(pipe.spec)), first, pipe.panels.stage)
-            cute.arch.fence_view_async_shared()
-            pipe.panels.publish()
+        for part in cutlass.range_constexpr(len(pipe.tensors.outputs)):
+            for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
+                self.stage_panel(half, part, column, factor, unused)
+
+    def stage_panel(self, half: int, part: int, column: Int32, factor: Float32, unused: Any) -> None:
+        pipe = self.pipe
+        pipe.panels.acquire()
+        for first in range(0, pipe.shapes.out.columns, CHUNK):
+            values = self.scaled(half, column + first, factor).values
+            clear_if(unused, values)
+            self.stager.write(output_part(values, element_type(pipe.spec), part), first, pipe.panels.stage)
+        cute.arch.fence_view_async_shared()
+        pipe.panels.publish()
 
     @cute.jit
     def receive(self, half: Constexpr, has_output: Any) -> Float32:
@@ -287,14 +291,19 @@ def store(pipe: Pipeline) -> None:
     tile = pipe.tiles.next()
     while tile.exists:
         for half in cutlass.range(pipe.shapes.halves, unroll=1):
-            for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
-                pipe.panels.wait()
-                panel = pipe.shapes.out.at(pipe.staging, stages=2)[None, None, pipe.panels.stage]
-                place = tile.result_place(half * LANES)._replace(column=column)
-                tma.send_slab(pipe.tensors.out, panel, pipe.shapes.out.panel, place, pipe.spec.ragged)
-                tma.wait_for_slabs()
-                pipe.panels.release()
+            for part in cutlass.range_constexpr(len(pipe.tensors.outputs)):
+                for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
+                    store_panel(pipe, part, tile.result_place(half * LANES)._replace(column=column))
         tile = pipe.tiles.next()
+
+
+def store_panel(pipe: Pipeline, part: int, place: tma.Place) -> None:
+    shape = pipe.shapes.out
+    pipe.panels.wait()
+    panel = shape.at(pipe.staging, stages=2)[None, None, pipe.panels.stage]
+    tma.send_slab(pipe.tensors.outputs[part], panel, shape.panel, place, pipe.spec.ragged)
+    tma.wait_for_slabs()
+    pipe.panels.release()
 
 
 @cute.kernel

@@ -60,3 +60,5 @@ class Call(NamedTuple):
     options: Options
     batch: Int32
     sm_count: Int32
+    residual: cute.Tensor | None  # if precise: what rounding took from out, viewed like it
+    row_state: cute.Tensor | None  # if precise: (ROW_STATE, batch, heads, length)

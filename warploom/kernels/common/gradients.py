@@ -1,7 +1,7 @@
-"""What surrounds the backward's main loop: its scratch, the kernels before and after, and the sums of dQ.
+"""What surrounds the backward's main loop: its scratch, and the kernels before and after it.
 
     prepare    for each query row, the LSE in base 2 and delta = dO . O - dLSE; clears the sums of dQ
-    (main)     each key tile adds its share of dQ to the sums, through `add_to_sums`
+    (main)     each key tile adds its share of dQ to the sums, through `sums.add_to_sums`
     finish     scales and rounds the sums
 
 Scratch comes in blocks of `tile_q` rows, and `Scratch.first_block` alone says where a sequence's lie.
@@ -17,27 +17,27 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 
-from warploom.kernels.common.call import VECTOR, Call, Options, batch_entry
-from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.call import VECTOR, Call, batch_entry
 from warploom.kernels.common.pairs import exp2
 from warploom.kernels.common.plan import Entry, Plan, launch_planner, sides
-from warploom.kernels.common.schedule import Scheduler, Tile
-from warploom.kernels.common.softmax import LOG2_E
+from warploom.kernels.common.schedule import Tile
+from warploom.kernels.common.softmax import DELTA, LOG2_E, MAXIMUM, SHIFT
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
     Record,
     ceil_quotient,
+    greatest,
     least,
     quotient,
     select,
     thread_index,
     variables,
 )
-from warploom.kernels.spec import PLAN_ENTRY_INTS, KernelSpec
+from warploom.kernels.spec import PLAN_ENTRY_INTS, ROW_LOG_TOTAL, ROW_MAXIMUM, ROW_TOP_KEY, KernelSpec
 
 _THREADS = 256
 _ROW_LANES = 8  # that share a row in `prepare`
-_FLOATS = 4  # in 16 bytes
+FLOATS = 4  # in 16 bytes
 
 
 class Gradients(NamedTuple):
@@ -54,9 +54,10 @@ class Gradients(NamedTuple):
 class Scratch(NamedTuple):
     """Each tensor is (query heads, blocks, ...)."""
 
-    statistics: cute.Tensor  # a block's LSEs, then its deltas
+    statistics: cute.Tensor  # a block's shifts, then its deltas, and if precise its maxima
     sums: cute.Tensor  # of dQ, in an order that the architecture chooses
     turns: cute.Tensor | None  # how many key tiles have added to a block, if their order is fixed
+    row_sums: cute.Tensor | None  # how far each row of the rounded dS is from the sum that it should have
     blocks_per_entry: Int32  # of q's batch axis; 0 if q is packed
 
     def first_block(self, spec: KernelSpec, sequence: Int32, start: Int32, ordinal: Int32) -> Int32:
@@ -91,6 +92,7 @@ class _QueryBlock(Record):
         first_row = block * spec.config.tile_q
         self.entry, self.start = batch_entry(q.shape[3], entry.sequence), entry.start + first_row
         self.length, self.span = entry.length - first_row, entry.span - first_row
+        self.sequence, self.first_key = entry.sequence, entry.other_start
         self.scratch_block = scratch.first_block(spec, entry.sequence, entry.start, entry.ordinal) + block
 
     def vectors(self, tensor: cute.Tensor, row: Int32) -> cute.Tensor:
@@ -121,26 +123,41 @@ def _row_product(spec: KernelSpec, block: _QueryBlock, a: cute.Tensor, b: cute.T
     return total
 
 
+def _delta(spec: KernelSpec, block: _QueryBlock, call: Call, d_out: cute.Tensor, row: Int32) -> Float32:
+    product = _row_product(spec, block, call.out, d_out, row)
+    return product + _row_product(spec, block, call.residual, d_out, row) if spec.precise else product
+
+
 @cute.jit
 def _write_statistics(
+    shapes: Constexpr,
     block: _QueryBlock,
     call: Call,
     gradients: Gradients,
-    statistics: cute.Tensor,
+    scratch: Scratch,
     row: Int32,
     product: Float32,
 ) -> None:
-    lse, delta = Float32(-math.inf), product
+    statistics = block_of(scratch.statistics, block.head, block.scratch_block, shapes.statistics_layout())
+    lse, d_lse, sink_term = Float32(-math.inf), Float32(0), Float32(0)
     if row < block.length:
         lse = call.lse[block.at(row)]
-        if cute.size(gradients.d_lse) > 0:
-            delta -= gradients.d_lse[block.at(row)]
     # A row with no key gets weights of 0. A loss on its LSE of -inf may have sent back NaN.
     keyless = lse == -math.inf
-    lse, delta = select(keyless, math.inf, lse * LOG2_E), select(keyless, 0.0, delta)
-    statistics[row, 0], statistics[row, 1] = lse, delta
+    if ~keyless & (cute.size(gradients.d_lse) > 0):
+        d_lse = gradients.d_lse[block.at(row)]
+    shift, delta = select(keyless, math.inf, lse * LOG2_E), select(keyless, 0.0, product - d_lse)
     if (row < block.span) & (cute.size(gradients.sink_terms) > 0):
-        gradients.sink_terms[block.at(row)] = -exp2(call.options.sinks[block.head] * LOG2_E - lse) * delta
+        sink_term = -exp2(call.options.sinks[block.head] * LOG2_E - shift) * delta
+        gradients.sink_terms[block.at(row)] = sink_term
+    if cutlass.const_expr(shapes.spec.precise):
+        at = block.at(least(row, block.span - 1))
+        shift = select(keyless, math.inf, call.row_state[ROW_LOG_TOTAL, *at])
+        statistics[row, MAXIMUM] = select(keyless, 0.0, call.row_state[ROW_MAXIMUM, *at])
+    if cutlass.const_expr(shapes.spec.corrects_dq):
+        # The gradients of a row's logits, its sink's among them, sum to that of its LSE.
+        scratch.row_sums[block.head, block.scratch_block, row] = sink_term - d_lse
+    statistics[row, SHIFT], statistics[row, DELTA] = shift, delta
 
 
 @cute.kernel
@@ -152,7 +169,7 @@ def prepare(
     block, tile_q = _QueryBlock(spec, call.q, scratch, plan), spec.config.tile_q
     if block.exists:
         rows = [first + quotient(thread, _ROW_LANES) for first in range(0, tile_q, _THREADS // _ROW_LANES)]
-        products = [_row_product(spec, block, call.out, gradients.d_out, row) for row in rows]
+        products = [_delta(spec, block, call, gradients.d_out, row) for row in rows]
         # Each of a row's lanes has its product, so each can take one of the rows.
         lane, row, product = thread & _ROW_LANES - 1, rows[0], products[0]
         for index in cutlass.range_constexpr(1, len(rows)):
@@ -161,12 +178,9 @@ def prepare(
                 select(lane == index, products[index], product),
             )
         if lane < len(rows):
-            statistics = block_of(
-                scratch.statistics, block.head, block.scratch_block, shapes.statistics_layout()
-            )
-            _write_statistics(block, call, gradients, statistics, row, product)
+            _write_statistics(shapes, block, call, gradients, scratch, row, product)
         sums = block_of(scratch.sums, block.head, block.scratch_block, cute.make_layout(tile_q * spec.qk_dim))
-        zeros, vectors = variables(Float32, _FLOATS, 0.0), cute.zipped_divide(sums, cute.make_layout(_FLOATS))
+        zeros, vectors = variables(Float32, FLOATS, 0.0), cute.zipped_divide(sums, cute.make_layout(FLOATS))
         for first in cutlass.range_constexpr(0, cute.size(vectors, mode=[1]), _THREADS):
             cute.autovec_copy(zeros, vectors[None, first + thread])
         if cutlass.const_expr(spec.deterministic):
@@ -174,31 +188,55 @@ def prepare(
                 scratch.turns[block.head, block.scratch_block] = Int32(0)
 
 
+def _excess(block: _QueryBlock, call: Call, scratch: Scratch, row: Int32, piece: Int32) -> list[Float32]:
+    """What a row of dS that misses its sum adds to dQ: the miss, times the key that the row is near."""
+    k, heads = call.k, call.q.shape[2]
+    top_key = call.row_state[ROW_TOP_KEY, *block.at(least(row, block.span - 1))].bitcast(Int32)
+    at = least(block.first_key + greatest(top_key, 0), k.shape[0] - 1)
+    key = k[
+        at, None, quotient(block.head, quotient(heads, k.shape[2])), batch_entry(k.shape[3], block.sequence)
+    ]
+    values = _load_floats(cute.local_tile(key, (VECTOR,), (least(piece, quotient(k.shape[1], VECTOR) - 1),)))
+    miss = scratch.row_sums[block.head, block.scratch_block, row]
+    return [select(top_key < 0, 0.0, miss * value) for value in values]
+
+
+@cute.jit
+def _write_dq(block: _QueryBlock, dq: cute.Tensor, row: Int32, piece: Int32, values: cute.Tensor) -> None:
+    if (row < block.span) & (piece * VECTOR < dq.shape[1]):
+        rounded = cute.make_rmem_tensor(VECTOR, dq.element_type)
+        rounded.store(values.load().to(dq.element_type))
+        cute.autovec_copy(rounded, block.vectors(dq, row)[None, piece])
+
+
+def _finish_block(shapes: Any, block: _QueryBlock, call: Call, dq: cute.Tensor, scratch: Scratch) -> None:
+    """A thread takes 8 columns of two rows that lie 8 apart, which the sums keep close together."""
+    spec, thread, slabs = shapes.spec, thread_index(), shapes.spec.config.tile_q // 16
+    sums = block_of(scratch.sums, block.head, block.scratch_block, shapes.sums_layout())
+    units = cute.zipped_divide(sums, (cute.make_layout(2, stride=8), cute.make_layout(VECTOR)))
+    for first in range(0, slabs * spec.qk_dim, _THREADS):
+        warp = quotient(first + thread, WARP_SIZE)
+        slab, piece = warp & slabs - 1, quotient(warp, slabs) * 4 + (quotient(thread, 8) & 3)
+        unit = units[None, (slab * 8 + (thread & 7), piece)]
+        loaded = cute.make_rmem_tensor_like(unit)
+        cute.autovec_copy(unit, loaded)
+        for half in range(2):
+            row, scaled = slab * 16 + half * 8 + (thread & 7), cute.make_rmem_tensor(VECTOR, Float32)
+            values = [loaded[((half, column),)] for column in range(VECTOR)]
+            if spec.corrects_dq:
+                values = list(map(operator.sub, values, _excess(block, call, scratch, row, piece)))
+            for column, value in enumerate(values):
+                scaled[column] = select(row < block.length, value * call.options.scale, 0.0)
+            _write_dq(block, dq, row, piece, scaled)
+
+
 @cute.kernel
 def finish(
-    shapes: Constexpr, dq: cute.Tensor, scale: Float32, scratch: Scratch, plan: cute.Tensor | None
+    shapes: Constexpr, call: Call, dq: cute.Tensor, scratch: Scratch, plan: cute.Tensor | None
 ) -> None:
-    """A thread takes 8 columns of two rows that lie 8 apart, which the sums keep close together."""
-    spec, thread = shapes.spec, thread_index()
-    block, slabs = _QueryBlock(spec, dq, scratch, plan), spec.config.tile_q // 16
+    block = _QueryBlock(shapes.spec, dq, scratch, plan)
     if block.exists:
-        sums = block_of(scratch.sums, block.head, block.scratch_block, shapes.sums_layout())
-        units = cute.zipped_divide(sums, (cute.make_layout(2, stride=8), cute.make_layout(VECTOR)))
-        for first in cutlass.range_constexpr(0, slabs * spec.qk_dim, _THREADS):
-            warp = quotient(first + thread, WARP_SIZE)
-            slab, piece = warp & slabs - 1, quotient(warp, slabs) * 4 + (quotient(thread, 8) & 3)
-            unit = units[None, (slab * 8 + (thread & 7), piece)]
-            values = cute.make_rmem_tensor_like(unit)
-            cute.autovec_copy(unit, values)
-            for half in cutlass.range_constexpr(2):
-                row = slab * 16 + half * 8 + (thread & 7)
-                rounded = cute.make_rmem_tensor(VECTOR, dq.element_type)
-                scaled = variables(Float32, VECTOR, 0.0)
-                for column in cutlass.range_constexpr(VECTOR):
-                    scaled[column] = select(row < block.length, values[((half, column),)] * scale, 0.0)
-                rounded.store(scaled.load().to(dq.element_type))
-                if (row < block.span) & (piece * VECTOR < dq.shape[1]):
-                    cute.autovec_copy(rounded, block.vectors(dq, row)[None, piece])
+        _finish_block(shapes, block, call, dq, scratch)
 
 
 @contextmanager
@@ -222,94 +260,9 @@ def surround(
     shape = {"grid": [blocks * call.q.shape[2], 1, 1], "block": [_THREADS, 1, 1], "stream": stream}
     prepare(shapes, call, gradients, scratch, query_plan).launch(**shape)
     yield
-    finish(shapes, gradients.dq, call.options.scale, scratch, query_plan).launch(**shape)
+    finish(shapes, call, gradients.dq, scratch, query_plan).launch(**shape)
 
 
 def blocks_per_entry(spec: KernelSpec, call: Call) -> Int32:
     blocks = ceil_quotient(call.q.shape[0], spec.config.tile_q)
     return select(cute.size(call.q_lengths.offsets) > 0, 0, blocks) if spec.ragged else blocks
-
-
-class Shares(Channel):
-    """A channel for pieces of a key tile's share of dQ. A block of the sums is `pieces` of them in a row."""
-
-    def __init__(self, smem: Any, spec: KernelSpec, pieces: int, stages: int, producer_warps: int) -> None:
-        super().__init__(smem, stages, consumer_warps=1, producer_warps=producer_warps)
-        self.spec, self.pieces, self.size = spec, pieces, spec.config.tile_q * spec.qk_dim // pieces
-        self._buffer = smem.allocate_array(Float32, stages * self.size, byte_alignment=128)
-
-    @property
-    def piece(self) -> cute.Pointer:
-        return self._buffer + cute.assume(self.stage * self.size, divby=_FLOATS)
-
-
-def query_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Any:
-    """Every role walks these downwards. Then a key tile runs just behind the one whose turn comes before."""
-    tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
-    return tile.band(spec, options).blocks(tile.first_row, tile_k, tile_q, hide_spare_rows=True)
-
-
-@cute.jit
-def visit_query_blocks(blocks: Any, tile: Tile, group: Int32, logits: Any, step: Constexpr) -> None:
-    """Call `step(block, slope, masked)` for each head and block. The interior gets a loop with no mask code."""
-    # For each head: the upper edge and the interior, then the lower edge. So the masked loop exists once.
-    for half in cutlass.range(2 * group, unroll=1):
-        slope, upper = logits.slope(tile.sequence, tile.other_head + quotient(half, 2)), half & 1 == 0
-        top = select(upper, blocks.end, blocks.interior_first)
-        bottom = select(upper, blocks.interior_end, blocks.first)
-        for index in cutlass.range(top - bottom, unroll=1):
-            step(top - 1 - index, slope, True)
-        for index in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
-            step(bottom - 1 - index, slope, False)
-
-
-@cute.jit
-def add_to_sums(shares: Shares, tiles: Scheduler, scratch: Scratch, options: Options) -> None:
-    """The role of one warp."""
-    spec = shares.spec
-    tile = tiles.next()
-    while tile.exists:
-        blocks, first_block = query_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
-        for head in cutlass.range(tile.other_head, tile.other_head + tiles.work.group, unroll=1):
-            for step in cutlass.range(blocks.count, unroll=1):
-                block = blocks.end - 1 - step
-                sums = scratch.sums[head, first_block + block, None].iterator
-                if cutlass.const_expr(spec.deterministic):
-                    turns = scratch.turns[head, None].iterator + (first_block + block)
-                    _wait_for_turn(turns, turn_of(spec, tile.band(spec, options), tile.first_row, block))
-                for piece in cutlass.range_constexpr(shares.pieces):
-                    _add_piece(shares, sums + piece * shares.size)
-                if cutlass.const_expr(spec.deterministic):
-                    _pass_turn(turns)
-        tile = tiles.next()
-
-
-def turn_of(spec: KernelSpec, band: Any, first_key: Any, block: Any) -> Any:
-    """How many of the key tiles that see this query block add to it before the one at `first_key`."""
-    tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
-    return quotient(first_key, tile_k) - quotient(band.transposed().first_column(block * tile_q), tile_k)
-
-
-def _add_piece(shares: Shares, target: cute.Pointer) -> None:
-    shares.wait()
-    with cute.arch.elect_one():
-        cute.arch.inline_ptx(
-            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 "
-            f"[{{$r0}}], [{{$r1}}], {4 * shares.size};",
-            read_only_args=[target.toint(), shares.piece.toint()],
-        )
-        cute.arch.cp_async_bulk_commit_group()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-    shares.release()
-
-
-@cute.jit
-def _wait_for_turn(turns: cute.Pointer, turn: Int32) -> None:
-    while cute.arch.load(turns, Int32, sem="acquire", scope="gpu") != turn:
-        pass
-
-
-def _pass_turn(turns: cute.Pointer) -> None:
-    with cute.arch.elect_one():
-        cute.arch.cp_async_bulk_wait_group(0)
-        cute.arch.inline_ptx("red.release.gpu.global.add.s32 [{$r0}], 1;", read_only_args=[turns.toint()])

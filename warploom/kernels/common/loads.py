@@ -4,8 +4,8 @@ import cutlass
 from cutlass import Constexpr, cute
 
 from warploom.kernels.common.call import Options
-from warploom.kernels.common.gradients import Scratch, block_of, query_blocks
-from warploom.kernels.common.schedule import Scheduler, key_blocks
+from warploom.kernels.common.gradients import Scratch, block_of
+from warploom.kernels.common.schedule import Scheduler, key_blocks, query_blocks
 from warploom.kernels.common.tma import Rider, Stream
 
 
@@ -50,7 +50,7 @@ def load_backward(
                     block = blocks.end - 1 - step
                     place, layout = (
                         tile.other_place(block * q.shape.rows, head),
-                        cute.make_layout(2 * q.shape.rows),
+                        cute.make_layout(spec.statistics * q.shape.rows),
                     )
                     q.load(
                         place,

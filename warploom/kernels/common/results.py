@@ -18,35 +18,35 @@ class Tensors(NamedTuple):
     q: Mapped
     k: Mapped
     v: Mapped
-    out: Mapped
+    outputs: tuple[Mapped, ...]  # the output, and if precise its residual
     lse: cute.Tensor
+    row_state: cute.Tensor | None
 
     @staticmethod
     def of(call: Call, q: TileShape, k: TileShape, v: TileShape, out: TileShape) -> "Tensors":
-        sources = map(Mapped.of, (call.q, call.k, call.v), (q, k, v))
-        return Tensors(*sources, Mapped.of(call.out, out, store=True), call.lse)
+        outputs = tuple(Mapped.of(x, out, store=True) for x in (call.out, call.residual) if x is not None)
+        sources = Mapped.of(call.q, q), Mapped.of(call.k, k), Mapped.of(call.v, v)
+        return Tensors(*sources, outputs, call.lse, call.row_state)
 
 
-def normalise(
-    out: Fragment, softmax: OnlineSoftmax, tile: Tile, options: Options, lse: cute.Tensor, ragged: bool
-) -> None:
-    """Divide the output by the rows' sums, and write the LSE."""
-    sink = sink_of(options, tile.head)
-    for index, offset in enumerate(out.row_offsets):
-        factor, row_lse = softmax.finish(out, index, sink)
-        row = tile.first_row + out.first_row + offset
-        store_lse(lse, tile, row, row_lse, out.first_column == 0)
-        values = out.row(index)
-        values.store(values.load() * factor)
-        if ragged:
-            clear_if(row >= tile.length, values)
+def finish_row(
+    softmax: OnlineSoftmax, like: Fragment, index: int, tile: Tile, options: Options, tensors: Tensors
+) -> Float32:
+    """Write the LSE of one of the thread's rows. Returns what to multiply its output by."""
+    factor, lse, state = softmax.finish(like, index, sink_of(options, tile.head))
+    row = tile.first_row + like.first_row + like.row_offsets[index]
+    at = batch_entry(tensors.lse.shape[0], tile.sequence), tile.head, tile.start + row
+    writes = (row < tile.span) & (like.first_column == 0)
+    _store_if(writes, tensors.lse, at, select(row < tile.length, lse, -math.inf))
+    for field, value in enumerate(state):
+        _store_if(writes, tensors.row_state, (field, *at), value)
+    return factor
 
 
 @cute.jit
-def store_lse(lse: cute.Tensor, tile: Tile, row: Int32, value: Float32, owns_row: cutlass.Boolean) -> None:
-    if owns_row & (row < tile.span):
-        entry = batch_entry(lse.shape[0], tile.sequence)
-        lse[entry, tile.head, tile.start + row] = select(row < tile.length, value, -math.inf)
+def _store_if(condition: cutlass.Boolean, tensor: cute.Tensor, at: tuple[Int32, ...], value: Float32) -> None:
+    if condition:
+        tensor[at] = value
 
 
 @cute.jit

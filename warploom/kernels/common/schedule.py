@@ -7,14 +7,15 @@ are FlashAttention-3's.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Constexpr, Int32, cute
 
 from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.mask import Band, Blocks, Integer, diagonal_offset
 from warploom.kernels.common.plan import Entry, Plan, load_ints, store_ints
+from warploom.kernels.common.softmax import Logits
 from warploom.kernels.common.tma import Place
-from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient
+from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient, select
 from warploom.kernels.spec import KernelSpec
 
 _L2_BYTES = 32 * 2**20  # of an H100's 50 MB: the rest is for the tensors that pass through once
@@ -186,3 +187,23 @@ class Scheduler(Channel):
         other_head = quotient(head, work.group) if spec.kind == "forward" else head * work.group
         rows = entry.start, entry.length, entry.span, entry.other_start, entry.other_length
         return Tile(block * own_tile(spec), head, other_head, sequence, *rows)
+
+
+def query_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
+    """Every role walks these downwards. Then a key tile runs just behind the one whose turn comes before."""
+    tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
+    return tile.band(spec, options).blocks(tile.first_row, tile_k, tile_q, hide_spare_rows=True)
+
+
+@cute.jit
+def visit_query_blocks(blocks: Blocks, tile: Tile, group: Int32, logits: Logits, step: Constexpr) -> None:
+    """Call `step(block, slope, masked)` for each head and block. The interior loop has no mask code."""
+    # For each head: the upper edge and the interior, then the lower edge. So the masked loop exists once.
+    for half in cutlass.range(2 * group, unroll=1):
+        slope, upper = logits.slope(tile.sequence, tile.other_head + quotient(half, 2)), half & 1 == 0
+        top = select(upper, blocks.end, blocks.interior_first)
+        bottom = select(upper, blocks.interior_end, blocks.first)
+        for index in cutlass.range(top - bottom, unroll=1):
+            step(top - 1 - index, slope, True)
+        for index in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
+            step(bottom - 1 - index, slope, False)

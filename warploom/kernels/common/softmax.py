@@ -16,7 +16,9 @@ from warploom.kernels.spec import KernelSpec
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
-_LOWEST = -3.4028234663852886e38
+LOWEST = -3.4028234663852886e38
+# The backward's statistics of a query. The shift is its LSE, or if precise what that adds to the maximum.
+SHIFT, DELTA, MAXIMUM = range(3)
 
 
 def _rounded_product(a: Float32, b: Float32) -> Float32:
@@ -36,16 +38,16 @@ class Logits(Record):
     """
 
     def __init__(self, spec: KernelSpec, options: Options) -> None:
-        self._spec, self._options, self.pairs = spec, options, Pairs(packed=spec.family == "blackwell")
+        self.spec, self._options, self.pairs = spec, options, Pairs(packed=spec.family == "blackwell")
         self._to_tanh = options.scale / options.softcap if spec.softcap else None
         self._to_logit = (options.softcap if spec.softcap else options.scale) * LOG2_E
         self.factor = None if spec.prescale or spec.alibi else self._to_logit
 
     def slope(self, sequence: Int32, head: Int32) -> Float32 | None:
-        return self._options.slopes[sequence, head] * -LOG2_E if self._spec.alibi else None
+        return self._options.slopes[sequence, head] * -LOG2_E if self.spec.alibi else None
 
     def cap(self, scores: Fragment) -> None:
-        if self._spec.softcap:
+        if self.spec.softcap:
             for at in scores.positions():
                 scores[at] = cute.math.tanh(scores[at] * self._to_tanh, fastmath=True)
 
@@ -72,16 +74,21 @@ class Logits(Record):
             return self.pairs.subtract(scores, shifts)
         return self.pairs.multiply_add(scores, both(self.factor), (-shifts[0], -shifts[1]))
 
-    def recompute_weights(self, scores: Fragment, lse: cute.Tensor) -> None:
-        """For the backward, where each column is a query."""
+    def recompute_weights(self, scores: Fragment, statistic: Callable[[int], cute.Tensor]) -> None:
+        """For the backward, where each column is a query. `statistic` reads one for each column."""
+        if self.spec.precise:
+            self.subtract_columns(scores, statistic(MAXIMUM))
+        shifts = statistic(SHIFT)
         for row, column in scores.pair_positions():
-            logits = self.minus(scores.pair(row, column), (lse[column], lse[column + 1]))
+            logits = self.minus(scores.pair(row, column), (shifts[column], shifts[column + 1]))
+            if self.spec.precise:  # a huge score may come out a bit larger than it did in the forward
+                logits = cute.arch.fmin(logits[0], 0.0, nan=True), cute.arch.fmin(logits[1], 0.0, nan=True)
             scores.set_pair(row, column, self.pairs.exp2(logits))
 
-    def subtract_delta(self, d_weights: Fragment, delta: cute.Tensor) -> None:
-        for row, column in d_weights.pair_positions():
-            deltas = delta[column], delta[column + 1]
-            d_weights.set_pair(row, column, self.pairs.subtract(d_weights.pair(row, column), deltas))
+    def subtract_columns(self, target: Fragment, values: cute.Tensor) -> None:
+        for row, column in target.pair_positions():
+            pair = values[column], values[column + 1]
+            target.set_pair(row, column, self.pairs.subtract(target.pair(row, column), pair))
 
     def multiply(self, target: Fragment, factors: Fragment) -> None:
         for at in target.pair_positions():
@@ -93,12 +100,12 @@ class Logits(Record):
             target[at] *= cute.math.fma(-capped[at], capped[at], Float32(1))
 
 
-def _tree(values: Sequence[Float32], combine: Callable[[Any, Any], Any], chains: int = 2) -> Float32:
+def combine_all(values: Sequence[Float32], combine: Callable[[Any, Any], Any], chains: int = 2) -> Float32:
     """Combine in interleaved chains, so that no instruction waits for the one before it."""
     ends = list(values[:chains])
     for index, value in enumerate(values[chains:]):
         ends[index % chains] = combine(ends[index % chains], value)
-    return ends[0] if chains == 1 else _tree(ends, combine, 1)
+    return ends[0] if chains == 1 else combine_all(ends, combine, 1)
 
 
 class OnlineSoftmax(Record):
@@ -111,22 +118,22 @@ class OnlineSoftmax(Record):
     def __init__(self, logits: Logits, rows: int, slack: float = 0.0, polynomial: int = 0) -> None:
         """The maximum may lag by `slack`, so that the output is seldom rescaled (as in FlashAttention-4)."""
         self.logits, self._slack, self._polynomial = logits, slack, polynomial
-        self.maximum = variables(Float32, rows, _LOWEST)
+        self.maximum = variables(Float32, rows, LOWEST)
         self.total = variables(Float32, rows, 0.0)  # over this thread's columns only
         self.decay = variables(Float32, rows, 1.0)  # what the last tile did to the earlier weights
 
-    def update(self, scores: Fragment) -> None:
+    def update(self, scores: Fragment, first_key: Int32) -> None:
         """Replace the scores by their weights."""
-        self.raise_maximum(scores)
+        self.raise_maximum(scores, first_key)
         self.exponentiate(scores, range(scores.width))
         self.add_up(scores)
 
-    def raise_maximum(self, scores: Fragment) -> None:
+    def raise_maximum(self, scores: Fragment, first_key: Int32) -> None:
         # The polynomial would hide a NaN, so then the maximum keeps it.
         factor, fmax = self.logits.factor, partial(cute.arch.fmax, nan=self._polynomial > 0)
         for row in range(scores.height):
             old = self.maximum[row]
-            top = scores.across_lanes(_tree(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
+            top = scores.across_lanes(combine_all(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
             top = top if factor is None else top * factor
             top = select(top - old <= self._slack, old, top) if self._slack else fmax(old, top)
             self.decay[row], self.maximum[row] = exp2(old - top), top
@@ -142,21 +149,26 @@ class OnlineSoftmax(Record):
     def add_up(self, weights: Fragment) -> None:
         for row in range(weights.height):
             pairs = [weights.pair(row, column) for column in range(0, weights.width, 2)]
-            even, odd = _tree(pairs, self.logits.pairs.add, 2 // weights.height)
+            even, odd = combine_all(pairs, self.logits.pairs.add, 2 // weights.height)
             self.total[row] = cute.math.fma(self.total[row], self.decay[row], even + odd)
 
     def rescale(self, out: Fragment) -> None:
         for row in range(out.height):
             out.row(row).store(out.row(row).load() * self.decay[row])
 
-    def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32]:
-        """What to multiply the row's output by, and its LSE. A sink of -inf is no sink."""
-        total, sink = like.across_lanes(self.total[row], operator.add), sink * LOG2_E
-        top = cute.arch.fmax(self.maximum[row], sink)
-        decay = exp2(self.maximum[row] - top)
-        total = cute.math.fma(total, decay, exp2(sink - top))
+    def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32, tuple[Any, ...]]:
+        """What to multiply the row's output by, its LSE, and any more state that the backward needs."""
+        top, decay, total = self.with_sink(like, self.total[row], self.maximum[row], sink)
         lse = (top + cute.math.log2(total, fastmath=True)) * LN_2
-        return select(total == 0.0, 0.0, decay * cute.arch.rcp_approx(total)), lse
+        return select(total == 0.0, 0.0, decay * cute.arch.rcp_approx(total)), lse, ()
+
+    @staticmethod
+    def with_sink(like: Fragment, total: Float32, maximum: Float32, sink: Float32) -> tuple[Any, Any, Any]:
+        """The row's maximum, the decay of its keys, and its sum. A sink of -inf is no sink."""
+        total, sink = like.across_lanes(total, operator.add), sink * LOG2_E
+        top = cute.arch.fmax(maximum, sink)
+        decay = exp2(maximum - top)
+        return top, decay, cute.math.fma(total, decay, exp2(sink - top))
 
 
 @cute.jit

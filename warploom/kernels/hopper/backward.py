@@ -27,21 +27,15 @@ from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
 from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.gradients import (
-    Gradients,
-    Scratch,
-    Shares,
-    add_to_sums,
-    query_blocks,
-    surround,
-    visit_query_blocks,
-)
+from warploom.kernels.common.gradients import Gradients, Scratch, surround
 from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.precise import make_row_sums
 from warploom.kernels.common.results import clear_if
-from warploom.kernels.common.schedule import Scheduler, Tile, Work
-from warploom.kernels.common.softmax import Logits
+from warploom.kernels.common.schedule import Scheduler, Tile, Work, query_blocks, visit_query_blocks
+from warploom.kernels.common.softmax import DELTA, Logits
+from warploom.kernels.common.sums import Shares, add_to_sums
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import (
     Record,
@@ -81,9 +75,9 @@ class Shapes(Record):
         self.d_out_stages = stages if tuning.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
 
     def statistics_layout(self) -> cute.Layout:
-        """(row, LSE or delta). The four rows that a thread needs of each 16 lie together."""
+        """(row, statistic). The four rows that a thread needs of each 16 lie together."""
         rows = self.spec.config.tile_q
-        return cute.make_layout(((2, 4, 2, rows // 16), 2), stride=((1, 4, 2, 16), rows))
+        return cute.make_layout(((2, 4, 2, rows // 16), self.spec.statistics), stride=((1, 4, 2, 16), rows))
 
     def sums_layout(self) -> cute.Layout:
         """(row, column), in the accumulators' order, so that a warp stores 512 adjacent bytes at once."""
@@ -126,7 +120,7 @@ class Pipeline(Record):
             tma.allocate(smem, element_type(spec), 2 * shapes.scores.size) if shapes.shared_keys else None
         )
         self.staging = variables(Int32, 1, 0)
-        statistics = cute.make_layout((2 * spec.config.tile_q, spec.config.stages))
+        statistics = cute.make_layout((spec.statistics * spec.config.tile_q, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
         self.shares = Shares(smem, spec, shapes.dq_pieces, stages=1, producer_warps=warps)
         self.k, self.v, self.q, self.d_out = (
@@ -141,6 +135,7 @@ class Pipeline(Record):
             )
             for name, n in depths.items()
         )
+        self.row_sums = make_row_sums(spec, smem, self.d_scores, shapes.scores, 2, warps)
         self.tiles = Scheduler(smem, spec, work, warps + 2)
 
 
@@ -174,8 +169,8 @@ class Operands(Record):
         thread = thread_index() - mma.THREADS
         first_statistic = corner[1] + 4 * (thread & 3)
         layout = cute.make_layout(
-            ((4, self.queries // 16), 2, pipe.spec.config.stages),
-            stride=((1, 16), pipe.spec.config.tile_q, 2 * pipe.spec.config.tile_q),
+            ((4, self.queries // 16), pipe.spec.statistics, pipe.spec.config.stages),
+            stride=((1, 16), pipe.spec.config.tile_q, pipe.spec.statistics * pipe.spec.config.tile_q),
         )
         self.statistics = cute.make_tensor(
             hoist_shared(pipe.statistics.iterator + first_statistic, 16), layout
@@ -224,7 +219,9 @@ class KeyGradients(Record):
         self.differentiate_softmax(block * pipe.spec.config.tile_q, slope, masked)
 
         weights, d_scores, buffer = self.scores.rounded(dtype), self.d_scores.rounded(dtype), pipe.staging[0]
+        pipe.row_sums.acquire()
         tiles.d_scores_stager.write(d_scores, buffer)
+        pipe.row_sums.publish()
         if pipe.shapes.shared_keys:
             tiles.weights_stager.write(weights, buffer)
             self.meet()
@@ -249,7 +246,6 @@ class KeyGradients(Record):
     def differentiate_softmax(self, first_query: Int32, slope: Float32 | None, masked: bool) -> None:
         """From S and dP, which are still in flight, to P and dS."""
         spec, tile, scores, d_scores = self.pipe.spec, self.tile, self.scores, self.d_scores
-        lse = self.read_statistic(0)
         mma.wait(scores, pending=1)
         self.logits.cap(scores)
         if spec.softcap:  # while the tanh is at hand
@@ -260,7 +256,7 @@ class KeyGradients(Record):
             apply_mask(
                 scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
             )
-        self.logits.recompute_weights(scores, lse)
+        self.logits.recompute_weights(scores, self.read_statistic)
         # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
         pin(scores.values)
         self.pipe.shares.acquire()
@@ -269,12 +265,12 @@ class KeyGradients(Record):
         self.logits.multiply(d_scores, scores)
 
     def subtract_delta(self) -> None:
-        delta = self.read_statistic(1)
+        delta = self.read_statistic(DELTA)
         mma.wait(self.d_scores)
-        self.logits.subtract_delta(self.d_scores, delta)
+        self.logits.subtract_columns(self.d_scores, delta)
 
     def read_statistic(self, which: int) -> cute.Tensor:
-        """The LSE or the delta of each of the thread's columns."""
+        """One statistic of each of the thread's columns."""
         source = self.operands.statistics[None, which, self.pipe.q.stage]
         values = cute.make_rmem_tensor(source.shape, Float32)
         cute.autovec_copy(source, values)
@@ -341,7 +337,7 @@ def differentiate(pipe: Pipeline, group: Int32) -> None:
 @cute.kernel
 def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Options, work: Work) -> None:
     pipe = Pipeline(shapes, tensors, scratch, options, work)
-    initialise_together(pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.shares, pipe.tiles)
+    initialise_together(pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.shares, pipe.row_sums, pipe.tiles)
     warp = warp_index()
     if warp < mma.WARPS:
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
@@ -350,7 +346,7 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         if warp == _SUM_WARP:
-            add_to_sums(pipe.shares, pipe.tiles, scratch, options)
+            add_to_sums(pipe.shares, pipe.row_sums, pipe.tiles, scratch, options)
     else:
         cute.arch.setmaxregister_increase(_COMPUTE_REGISTERS)
         differentiate(pipe, quotient(warp, mma.WARPS) - 1)

@@ -24,9 +24,10 @@ from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.plan import plan_forward
-from warploom.kernels.common.results import Tensors, normalise
+from warploom.kernels.common.precise import make_softmax, output_part
+from warploom.kernels.common.results import Tensors, clear_if, finish_row
 from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
-from warploom.kernels.common.softmax import Logits, OnlineSoftmax
+from warploom.kernels.common.softmax import Logits
 from warploom.kernels.common.tma import Stream, TileShape
 from warploom.kernels.common.tracing import Record, at_caller, pin, quotient, select, warp_index
 from warploom.kernels.hopper import mma
@@ -85,7 +86,7 @@ class Attention(Record):
         self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS)
         self.weights = cute.make_rmem_tensor_like(self.scores.values, element_type(spec))
         self.out = mma.accumulator(spec.v_dim, group * mma.ROWS)
-        self.softmax = OnlineSoftmax(Logits(spec, pipe.options), self.scores.height)
+        self.softmax = make_softmax(Logits(spec, pipe.options), self.scores.height)
         self.slope = self.softmax.logits.slope(tile.sequence, tile.head)
         self.my_turn = NamedBarrier(_FIRST_TURN_BARRIER + group, 2 * mma.WARPS)
         self.next_turn = NamedBarrier(
@@ -109,6 +110,7 @@ class Attention(Record):
             pipe.v.release()
         else:
             self.done_with_q()
+        self.normalise()
         self.store()
 
     def first_step(self) -> None:
@@ -154,26 +156,35 @@ class Attention(Record):
         self.softmax.logits.transform(self.scores, self.slope, tile.corner_distance(spec, first_key))
         if masked:
             apply_mask(self.scores, tile.band(spec, self.pipe.options), tile.first_row, first_key)
-        self.softmax.update(self.scores)
+        self.softmax.update(self.scores, first_key)
 
     def done_with_q(self) -> None:
         if not self.pipe.shapes.out_over_q:
             self.pipe.q.release()
 
+    def normalise(self) -> None:
+        pipe, out, tile = self.pipe, self.out, self.tile
+        for index, offset in enumerate(out.row_offsets):
+            factor, values = (
+                finish_row(self.softmax, out, index, tile, pipe.options, pipe.tensors),
+                out.row(index),
+            )
+            values.store(values.load() * factor)
+            if pipe.spec.ragged:
+                clear_if(tile.first_row + out.first_row + offset >= tile.length, values)
+
     def store(self) -> None:
-        pipe, shapes = self.pipe, self.pipe.shapes
-        normalise(self.out, self.softmax, self.tile, pipe.options, pipe.tensors.lse, pipe.spec.ragged)
-        if shapes.out_over_q:
-            NamedBarrier(_FIRST_GROUP_BARRIER + self.group, mma.WARPS).wait()  # its MMAs have all read Q
-        else:
-            tma.wait_for_slabs()
-        mma.Stager(pipe.out, shapes.out, self.group * mma.ROWS).write(
-            self.out.rounded(element_type(pipe.spec))
-        )
-        slab = warp_index() - mma.WARPS
+        pipe, shapes, slab = self.pipe, self.pipe.shapes, warp_index() - mma.WARPS
+        stager = mma.Stager(pipe.out, shapes.out, self.group * mma.ROWS)
         rows = tma.part(shapes.out.at(pipe.out)[None, None, 0], mma.WARP_ROWS, slab, shapes.out.columns)
         place = self.tile.result_place(slab * mma.WARP_ROWS)
-        tma.store_slab(pipe.tensors.out, rows, shapes.out.panel, place, pipe.spec.ragged)
+        for part, target in enumerate(pipe.tensors.outputs):
+            if shapes.out_over_q and part == 0:
+                NamedBarrier(_FIRST_GROUP_BARRIER + self.group, mma.WARPS).wait()  # its MMAs have all read Q
+            else:
+                tma.wait_for_slabs()
+            stager.write(output_part(self.out.values, element_type(pipe.spec), part))
+            tma.store_slab(target, rows, shapes.out.panel, place, pipe.spec.ragged)
         if shapes.out_over_q:
             tma.wait_for_slabs()
             pipe.q.release()
