@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warploom.interface.dispatch import spec_for
-from warploom.interface.layouts import batched, readable, writable
+from warploom.interface.layouts import batched, overlap, readable, writable
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target
 from warploom.kernels.spec import ROW_STATE, KernelSpec, most_blocks, plan_ints
@@ -24,14 +24,17 @@ class Buffers(NamedTuple):
     dv: Tensor | None = None
 
 
-def forward(problem: Problem, target: Target, buffer: Tensor | None = None) -> tuple[Tensor, ...]:
-    """Return out, which is `buffer` if the kernel could write it, and the LSE.
+def forward(
+    problem: Problem, target: Target, buffer: Tensor | None = None, lse: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Return out and the LSE, which are the given buffers if the kernel could write those.
 
     A precise forward also returns what its backward needs: out's residual, and the state of each row.
     """
     q, spec = problem.q, spec_for("forward", problem, target.arch)
     out = writable(buffer, q, problem.out_shape, (q, problem.k, problem.v))
-    lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+    if lse is None or any(overlap(lse, x) for x in (q, problem.k, problem.v, out)):
+        lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
     precision: tuple[Tensor, ...] = ()
     if spec.precise:
         row_state = torch.empty((len(ROW_STATE), *_by_head(lse).shape), dtype=torch.float32, device=q.device)

@@ -265,9 +265,8 @@ class KeyGradients(Record):
         self.logits.multiply(d_scores, scores)
 
     def subtract_delta(self) -> None:
-        delta = self.read_statistic(DELTA)
         mma.wait(self.d_scores)
-        self.logits.subtract_columns(self.d_scores, delta)
+        self.logits.subtract_columns(self.d_scores, self.read_statistic(DELTA))
 
     def read_statistic(self, which: int) -> cute.Tensor:
         """One statistic of each of the thread's columns."""
