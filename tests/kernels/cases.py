@@ -74,9 +74,10 @@ class Case(NamedTuple):
         return results
 
     def expected(self):
-        out, lse = oracle.attention(*self[:3], **self.options)
+        options = {name: value for name, value in self.options.items() if name != "precise"}
+        out, lse = oracle.attention(*self[:3], **options)
         d_out = torch.zeros_like(out) if self.d_out is None else self.d_out
-        return Results(out, lse, *oracle.gradients(*self[:3], d_out, self.d_lse, **self.options))
+        return Results(out, lse, *oracle.gradients(*self[:3], d_out, self.d_lse, **options))
 
     def check(self, machine, **settings):
         results = self.run(machine, **settings)
@@ -130,6 +131,7 @@ class Variant(NamedTuple):
     alibi: bool = False
     negative_scale: bool = False
     deterministic: bool = False
+    precise: bool = False
 
     def __str__(self):
         flags = [name for name in self._fields if getattr(self, name) is True]
@@ -173,6 +175,8 @@ class Variant(NamedTuple):
                 own[name] = offsets(length)
         if self.mask == "window":
             own["window_size"] = (70, 9)
+        if self.precise:
+            own["precise"] = True
         if self.softcap:
             own["softcap"] = 5.0
         if self.alibi:

@@ -13,6 +13,7 @@ both_passes = pytest.mark.parametrize("kind", ["forward", "backward"])
 # Instructions for each score in FlashAttention-4 4.0.0b43's loops at dim 128, and the share of it allowed.
 FLASH_ATTENTION_4 = {
     "sm90": {"forward": {"full": 7.1, "causal": 7.1}, "backward": {"full": 11.6, "causal": 13.8}},
+    "sm100": {"forward": {"full": 4.1, "causal": 3.9}, "backward": {"full": 8.6, "causal": 9.1}},
 }
 ALLOWED_SHARE = {"forward": 1.0, "backward": 0.92}
 MASK_CODE = ("FSEL", "SEL", "R2P", "FSETP")
@@ -35,9 +36,9 @@ def test_spills(arch, variant, kind):
 
 @both_passes
 @pytest.mark.parametrize("variant", SHARED, ids=str)
-def test_no_wgmma_is_serialised(arch, variant, kind):
+def test_no_wgmma_is_serialised(variant, kind):
     """The last HGMMA of a group signals the scoreboard gsb0. If ptxas serialises them, every one does."""
-    binary = compiled(variant, kind, arch)
+    binary = compiled(variant, kind, "sm90")
     signals = re.findall(r"HGMMA[^;]*gsb0", sass.disassemble(binary.cubin))
     assert len(signals) == binary.ptx.count("wgmma.commit_group")
 
@@ -47,8 +48,18 @@ def test_no_wgmma_is_serialised(arch, variant, kind):
 def test_the_interior_loop_is_short_and_has_no_mask_code(arch, variant, kind):
     interior, *_, edge = sass.softmax_loops(compiled(variant, kind, arch).cubin)
     scores = interior.scores
-    assert not any(map(interior.count_of, MASK_CODE))
+    lagging_maximum = 2 if (arch, kind) == ("sm100", "forward") else 0  # one compare and one select
+    assert sum(map(interior.count_of, MASK_CODE)) == lagging_maximum
     assert interior.size / scores <= ALLOWED_SHARE[kind] * FLASH_ATTENTION_4[arch][kind][variant.mask]
     # The mask costs a select for each score, and no branch.
     assert edge.count_of("FSEL") + edge.count_of("SEL") >= scores
     assert edge.count_of("BRA") <= interior.count_of("BRA") + 2
+
+
+@pytest.mark.parametrize(("variant", "share"), [(FULL, 24), (CAUSAL, 16)], ids=str)
+def test_blackwell_forward_at_the_polynomial_share_of_flash_attention_4(variant, share):
+    spec = variant.spec("forward", "sm100")
+    spec = spec._replace(config=spec.config._replace(polynomial=share // 4))
+    interior = sass.softmax_loops(cache.get(spec).cubin)[0]
+    assert (interior.polynomials, interior.scores) == (share, 128)
+    assert interior.size / interior.scores <= FLASH_ATTENTION_4["sm100"]["forward"][variant.mask]

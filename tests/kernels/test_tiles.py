@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests import oracle
 from tests.kernels.narrow import Narrow
 from warploom.interface.dispatch import MAX_ROWS
-from warploom.kernels.common.gradients import query_blocks, turn_of
-from warploom.kernels.common.schedule import Tile
+from warploom.kernels.common.schedule import Tile, query_blocks
+from warploom.kernels.common.sums import turn_of
 from warploom.kernels.spec import Config, KernelSpec
 
 seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)

@@ -33,7 +33,12 @@ class Loop(NamedTuple):
     @property
     def scores(self) -> int:
         """For each thread and turn. A score takes an exponential, and so does each of a few rows' decays."""
-        return self.count_of("MUFU.EX2") // 8 * 8
+        return self.count_of("MUFU.EX2") // 8 * 8 + self.polynomials
+
+    @property
+    def polynomials(self) -> int:
+        """The exponentials on the FMA units, each of which first clamps its argument."""
+        return sum(each.opcode == "FMNMX" and "-127" in each.operands for each in self.instructions)
 
     def count_of(self, prefix: str) -> int:
         return sum(instruction.opcode.startswith(prefix) for instruction in self.instructions)
