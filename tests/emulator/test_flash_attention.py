@@ -52,6 +52,7 @@ def prove(arch, dim, causal, schedules, packed=False):
         for launch in result["launches"]:
             kinds = next((kinds for part, kinds in known.items() if part in launch["name"]), set())
             assert {kind for kind, _ in launch["warnings"]} == kinds, launch["name"]
+    return results
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
@@ -71,3 +72,11 @@ def test_every_schedule(arch, dim, causal):
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
 def test_packed_batches(arch):
     prove(arch, 64, causal=True, schedules=SCHEDULES, packed=True)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_the_64_byte_swizzle(arch):
+    """Dim 96 comes in panels of 32 columns, as it does in our kernels."""
+    (result,) = prove(arch, 96, causal=True, schedules=["random"])
+    assert 64 in result["new_mma_swizzles"]

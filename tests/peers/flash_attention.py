@@ -8,6 +8,7 @@ import time
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -82,19 +83,21 @@ class Host:
     def run_case(self, q, k, v, d_out=None, schedule="random", **options):
         from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
-        from warploom.emulator import Device
+        from warploom.emulator import Device, matrix
 
         self.device = Device(self.arch, schedule=schedule, sm_count=self.sm_count, allow_warnings=True)
         self.seconds = 0.0
         inputs = [aligned(x).requires_grad_(d_out is not None) for x in (q, k, v)]
         attend = flash_attn_func if q.ndim == 4 else flash_attn_varlen_func
-        out, lse = attend(*inputs, return_lse=True, **options)
-        gradients = () if d_out is None else torch.autograd.grad(out, inputs, d_out)
+        with mock.patch.object(matrix, "swizzle", wraps=matrix.swizzle) as swizzle:
+            out, lse = attend(*inputs, return_lse=True, **options)
+            gradients = () if d_out is None else torch.autograd.grad(out, inputs, d_out)
         launches = [
             {**vars(launch), "warnings": [(each.kind, str(each)) for each in launch.warnings]}
             for launch in self.device.launches
         ]
         results = {"out": out.detach(), "lse": lse.detach(), "gradients": gradients}
+        results["new_mma_swizzles"] = sorted({call.args[1] for call in swizzle.call_args_list})
         return {**results, "launches": launches, "seconds": self.seconds}
 
 

@@ -1,0 +1,55 @@
+"""Forms that our kernels use and FlashAttention-4's do not, checked against CuTe's own layouts."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from cutlass import BFloat16, Float32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+
+from tests.emulator.handwritten import array, descriptor, init, run, stage, tiled, wait, zeros
+from tests.emulator.test_tcgen05 import ADDRESSES, COMMIT, LOAD, WRITE_OUT, allocate, free
+from warploom.emulator import Device
+
+COLUMNS = 16
+
+
+def accumulator_addresses(rows):
+    """Where CuTe puts each element of D in tensor memory."""
+    addresses = np.zeros((rows, COLUMNS), int)
+
+    def record():
+        source, major = tcgen05.OperandSource.SMEM, OperandMajorMode.K
+        op = tcgen05.MmaF16BF16Op(
+            BFloat16, Float32, (rows, COLUMNS, 16), tcgen05.CtaGroup.ONE, source, major, major
+        )
+        mma = cute.make_tiled_mma(op)
+        layout = mma.make_fragment_C(mma.partition_shape_C((rows, COLUMNS))).layout
+        for at in np.ndindex(addresses.shape):
+            addresses[at] = cute.crd2idx((at, 0, 0), layout)
+
+    @cute.jit
+    def trace():
+        record()
+
+    cute.compile(trace, options="--gpu-arch sm_100a")
+    return addresses
+
+
+@pytest.mark.parametrize("rows", [64, 128])
+def test_an_accumulator_lies_where_cute_says(rows):
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-4, 5, (n, 16)).astype(ml_dtypes.bfloat16) for n in (rows, COLUMNS))
+    shape = 1 << 4 | 1 << 7 | 1 << 10 | COLUMNS >> 3 << 17 | rows >> 4 << 24
+    body = f"""
+    {stage("t0", 1024, a.nbytes)} {stage("t1", 6144, b.nbytes)} fence.proxy.async;
+    @warp0 {allocate(32)} {init(1)} {ADDRESSES}
+    {descriptor("%rd0", 1024, tcgen05=True)} {descriptor("%rd1", 6144, tcgen05=True)}
+    @first tcgen05.mma.cta_group::1.kind::f16 [%r20], %rd0, %rd1, {shape}, 0; @first {COMMIT}
+    {wait("smem", 0)} tcgen05.fence::after_thread_sync; {LOAD} tcgen05.wait::ld.sync.aligned; {WRITE_OUT}
+    tcgen05.fence::before_thread_sync; bar.sync 0; tcgen05.fence::after_thread_sync; @warp0 {free(32)}
+    """
+    memory = zeros((128, COLUMNS), np.float32)
+    run(body, array(tiled(a), a.dtype), array(tiled(b), b.dtype), memory, device=Device("sm100"), warps=4)
+    addresses = accumulator_addresses(rows)
+    assert np.array_equal(memory[addresses >> 16, addresses & 0xFFFF], a.astype(float) @ b.astype(float).T)
+    assert np.isnan(memory).sum() == (128 - rows) * COLUMNS
