@@ -6,7 +6,7 @@ pytest.register_assert_rewrite("tests.kernels.cases", "tests.kernels.machine")
 
 from tests.kernels.machine import Machine  # noqa: E402
 
-ARCHITECTURES = ["sm90"]
+ARCHITECTURES = ["sm90", "sm100"]
 
 
 @pytest.fixture(params=ARCHITECTURES)

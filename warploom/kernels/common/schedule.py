@@ -7,14 +7,15 @@ are FlashAttention-3's.
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Constexpr, Int32, cute
 
-from warploom.kernels.common.call import Call
+from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.mask import Band, Integer, diagonal_offset
+from warploom.kernels.common.mask import Band, Blocks, Integer, diagonal_offset
 from warploom.kernels.common.plan import Entry, Plan, load_ints, store_ints
+from warploom.kernels.common.softmax import Logits
 from warploom.kernels.common.tma import Place
-from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient
+from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient, select
 from warploom.kernels.spec import KernelSpec
 
 _L2_BYTES = 32 * 2**20  # of an H100's 50 MB: the rest is for the tensors that pass through once
@@ -83,6 +84,10 @@ class Tile(NamedTuple):
         return first_column - self.first_row - diagonal_offset(spec, self.length, self.other_length)
 
 
+def key_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
+    return tile.band(spec, options).blocks(tile.first_row, spec.config.tile_q, spec.config.tile_k)
+
+
 def own_tile(spec: KernelSpec) -> int:
     return spec.config.tile_q if spec.kind == "forward" else spec.config.tile_k
 
@@ -112,7 +117,7 @@ def order(
 class Scheduler(Channel):
     def __init__(self, smem: Any, spec: KernelSpec, work: Work, consumer_warps: int) -> None:
         super().__init__(smem, stages=1, consumer_warps=consumer_warps)
-        self._spec, self.work = spec, work
+        self.spec, self.work = spec, work
         self._slot = smem.allocate_tensor(Int32, cute.make_layout(_SLOT_INTS), byte_alignment=16)
 
     @at_caller
@@ -120,7 +125,7 @@ class Scheduler(Channel):
         self.wait()
         tile = Tile(*load_ints(self._slot)[: len(Tile._fields)])
         self.release(after_loads=True)
-        if self._spec.ragged:
+        if self.spec.ragged:
             return tile
         rows, other_rows = self.work.rows, self.work.other_rows
         return tile._replace(
@@ -130,7 +135,7 @@ class Scheduler(Channel):
     @cute.jit
     def run(self) -> None:
         """The scheduler's role, for one warp."""
-        spec, work = self._spec, self.work
+        spec, work = self.spec, self.work
         # A deterministic backward waits for earlier tiles, so only a CTA that is running may own one.
         starts_with_own = spec.kind == "forward"
         if cutlass.const_expr(spec.ragged or not starts_with_own):
@@ -150,7 +155,7 @@ class Scheduler(Channel):
 
     @cute.jit
     def _claim(self) -> Int32:
-        if cutlass.const_expr(self._spec.kind == "forward" and not self._spec.ragged):
+        if cutlass.const_expr(self.spec.kind == "forward" and not self.spec.ragged):
             cute.arch.griddepcontrol_wait()  # only now: the first tile needs nothing from the planner
         index = Int32(0)
         if cute.arch.lane_idx() == 0:
@@ -163,7 +168,7 @@ class Scheduler(Channel):
         self.publish(after_stores=False)
 
     def _locate(self, index: Int32) -> Tile:
-        spec, work = self._spec, self.work
+        spec, work = self.spec, self.work
         if spec.ragged:
             entry, heads = Plan(work.plan).read(quotient(index, work.heads)), work.heads
         else:  # one long sequence of heads
@@ -181,3 +186,23 @@ class Scheduler(Channel):
         other_head = quotient(head, work.group) if spec.kind == "forward" else head * work.group
         rows = entry.start, entry.length, entry.span, entry.other_start, entry.other_length
         return Tile(block * own_tile(spec), head, other_head, sequence, *rows)
+
+
+def query_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
+    """Every role walks these downwards. Then a key tile runs just behind the one whose turn comes before."""
+    tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
+    return tile.band(spec, options).blocks(tile.first_row, tile_k, tile_q, hide_spare_rows=True)
+
+
+@cute.jit
+def visit_query_blocks(blocks: Blocks, tile: Tile, group: Int32, logits: Logits, step: Constexpr) -> None:
+    """Call `step(block, slope, masked)` for each head and block. The interior loop has no mask code."""
+    # For each head: the upper edge and the interior, then the lower edge. So the masked loop exists once.
+    for half in cutlass.range(2 * group, unroll=1):
+        slope, upper = logits.slope(tile.sequence, tile.other_head + quotient(half, 2)), half & 1 == 0
+        top = select(upper, blocks.end, blocks.interior_first)
+        bottom = select(upper, blocks.interior_end, blocks.first)
+        for index in cutlass.range(top - bottom, unroll=1):
+            step(top - 1 - index, slope, True)
+        for index in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
+            step(bottom - 1 - index, slope, False)

@@ -18,7 +18,6 @@ no room for that. Then the two *share* 64 keys: each scores half of the queries,
 
 from typing import Any, NamedTuple
 
-import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
@@ -26,34 +25,28 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels import tuning
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
-from warploom.kernels.common.channel import initialise_together
+from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.gradients import (
-    Gradients,
-    Scratch,
-    Shares,
-    add_to_sums,
-    block_of,
-    query_blocks,
-    surround,
-)
+from warploom.kernels.common.gradients import Gradients, Scratch, surround
+from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.precise import make_row_sums
 from warploom.kernels.common.results import clear_if
-from warploom.kernels.common.schedule import Scheduler, Tile, Work
-from warploom.kernels.common.softmax import Logits, exp2
-from warploom.kernels.common.tma import Mapped, Rider, Stream, TileShape
+from warploom.kernels.common.schedule import Scheduler, Tile, Work, query_blocks, visit_query_blocks
+from warploom.kernels.common.softmax import DELTA, Logits
+from warploom.kernels.common.sums import Shares, add_to_sums
+from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import (
     Record,
     hoist_shared,
     pin,
     quotient,
-    select,
     thread_index,
     variables,
     warp_index,
 )
 from warploom.kernels.hopper import mma
-from warploom.kernels.hopper.mma import NamedBarrier, Operand
 from warploom.kernels.spec import KernelSpec
 
 _WARPGROUPS = 2
@@ -65,7 +58,7 @@ _BOTH_GROUPS_BARRIER = 1
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
-        tile_q, tile_k, stages = spec.config
+        tile_q, tile_k, stages = spec.config.tile_q, spec.config.tile_k, spec.config.stages
         self.shared_keys = tile_k == mma.ROWS
         self.split = split = _WARPGROUPS if self.shared_keys else 1
         # The warpgroups split a share of dQ by rows if it has enough, or else by columns.
@@ -82,9 +75,9 @@ class Shapes(Record):
         self.d_out_stages = stages if tuning.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
 
     def statistics_layout(self) -> cute.Layout:
-        """(row, LSE or delta). The four rows that a thread needs of each 16 lie together."""
+        """(row, statistic). The four rows that a thread needs of each 16 lie together."""
         rows = self.spec.config.tile_q
-        return cute.make_layout(((2, 4, 2, rows // 16), 2), stride=((1, 4, 2, 16), rows))
+        return cute.make_layout(((2, 4, 2, rows // 16), self.spec.statistics), stride=((1, 4, 2, 16), rows))
 
     def sums_layout(self) -> cute.Layout:
         """(row, column), in the accumulators' order, so that a warp stores 512 adjacent bytes at once."""
@@ -127,7 +120,7 @@ class Pipeline(Record):
             tma.allocate(smem, element_type(spec), 2 * shapes.scores.size) if shapes.shared_keys else None
         )
         self.staging = variables(Int32, 1, 0)
-        statistics = cute.make_layout((2 * spec.config.tile_q, spec.config.stages))
+        statistics = cute.make_layout((spec.statistics * spec.config.tile_q, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
         self.shares = Shares(smem, spec, shapes.dq_pieces, stages=1, producer_warps=warps)
         self.k, self.v, self.q, self.d_out = (
@@ -142,26 +135,8 @@ class Pipeline(Record):
             )
             for name, n in depths.items()
         )
+        self.row_sums = make_row_sums(spec, smem, self.d_scores, shapes.scores, 2, warps)
         self.tiles = Scheduler(smem, spec, work, warps + 2)
-
-
-@cute.jit
-def load(pipe: Pipeline) -> None:
-    spec, tile_q = pipe.spec, pipe.spec.config.tile_q
-    tile = pipe.tiles.next()
-    while tile.exists:
-        pipe.k.load(tile.own_place())
-        pipe.v.load(tile.own_place())
-        blocks, first_block = query_blocks(spec, pipe.options, tile), pipe.scratch.first_block_of(spec, tile)
-        for head in cutlass.range(tile.other_head, tile.other_head + pipe.tiles.work.group, unroll=1):
-            for step in cutlass.range(blocks.count, unroll=1):
-                block = blocks.end - 1 - step
-                statistics = block_of(
-                    pipe.scratch.statistics, head, first_block + block, cute.make_layout(2 * tile_q)
-                )
-                pipe.q.load(tile.other_place(block * tile_q, head), Rider(statistics, pipe.statistics))
-                pipe.d_out.load(tile.other_place(block * tile_q, head))
-        tile = pipe.tiles.next()
 
 
 class Operands(Record):
@@ -194,8 +169,8 @@ class Operands(Record):
         thread = thread_index() - mma.THREADS
         first_statistic = corner[1] + 4 * (thread & 3)
         layout = cute.make_layout(
-            ((4, self.queries // 16), 2, pipe.spec.config.stages),
-            stride=((1, 16), pipe.spec.config.tile_q, 2 * pipe.spec.config.tile_q),
+            ((4, self.queries // 16), pipe.spec.statistics, pipe.spec.config.stages),
+            stride=((1, 16), pipe.spec.config.tile_q, pipe.spec.statistics * pipe.spec.config.tile_q),
         )
         self.statistics = cute.make_tensor(
             hoist_shared(pipe.statistics.iterator + first_statistic, 16), layout
@@ -224,31 +199,15 @@ class KeyGradients(Record):
             mma.accumulator(dim // shapes.split, first_key) for dim in (spec.qk_dim, spec.v_dim)
         )
         self.logits = Logits(spec, pipe.options)
-        # Reading the statistics before a wait hides their latency, if there are registers to hold them.
-        self.reads_ahead = self.queries <= mma.ROWS and not spec.softcap
-        self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS)
+        self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS * mma.WARPS)
 
-    @cute.jit
     def run(self) -> None:
         pipe, blocks = self.pipe, query_blocks(self.pipe.spec, self.pipe.options, self.tile)
         self.dk.values.fill(0.0)
         self.dv.values.fill(0.0)
         pipe.k.wait()
         pipe.v.wait()
-        # For each head: the upper edge and the interior, then the lower edge. The masked loop exists once.
-        for half in cutlass.range(2 * pipe.tiles.work.group, unroll=1):
-            slope, upper = (
-                self.logits.slope(self.tile.sequence, self.tile.other_head + quotient(half, 2)),
-                half & 1 == 0,
-            )
-            top, bottom = (
-                select(upper, blocks.end, blocks.interior_first),
-                select(upper, blocks.interior_end, blocks.first),
-            )
-            for step in cutlass.range(top - bottom, unroll=1):
-                self.step(top - 1 - step, slope, masked=True)
-            for step in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
-                self.step(bottom - 1 - step, slope, masked=False)
+        visit_query_blocks(blocks, self.tile, pipe.tiles.work.group, self.logits, self.step)
         self.store()
 
     def step(self, block: Int32, slope: Float32 | None, masked: bool) -> None:
@@ -260,7 +219,9 @@ class KeyGradients(Record):
         self.differentiate_softmax(block * pipe.spec.config.tile_q, slope, masked)
 
         weights, d_scores, buffer = self.scores.rounded(dtype), self.d_scores.rounded(dtype), pipe.staging[0]
+        pipe.row_sums.acquire()
         tiles.d_scores_stager.write(d_scores, buffer)
+        pipe.row_sums.publish()
         if pipe.shapes.shared_keys:
             tiles.weights_stager.write(weights, buffer)
             self.meet()
@@ -290,37 +251,30 @@ class KeyGradients(Record):
     def differentiate_softmax(self, first_query: Int32, slope: Float32 | None, masked: bool) -> None:
         """From S and dP, which are still in flight, to P and dS."""
         spec, tile, scores, d_scores = self.pipe.spec, self.tile, self.scores, self.d_scores
-        lse = self.read_statistic(0) if self.reads_ahead else None
         mma.wait(scores, pending=1)
         self.logits.cap(scores)
         if spec.softcap:  # while the tanh is at hand
             self.subtract_delta()
-            for at in scores.positions():
-                d_scores[at] *= cute.math.fma(-scores[at], scores[at], Float32(1))
+            self.logits.differentiate_cap(d_scores, scores)
         self.logits.bias(scores, slope, tile.corner_distance(spec, first_query))
         if masked:
             apply_mask(
                 scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
             )
-        lse = self.read_statistic(0) if lse is None else lse
-        for row, column in scores.positions():
-            scores[row, column] = exp2(self.logits.minus(scores[row, column], lse[column]))
+        self.logits.recompute_weights(scores, self.read_statistic)
         # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
         pin(scores.values)
         self.pipe.shares.acquire()
         if not spec.softcap:
             self.subtract_delta()
-        d_scores.values.store(d_scores.values.load() * scores.values.load())
+        self.logits.multiply(d_scores, scores)
 
     def subtract_delta(self) -> None:
-        delta = self.read_statistic(1) if self.reads_ahead else None
         mma.wait(self.d_scores)
-        delta = self.read_statistic(1) if delta is None else delta
-        for row, column in self.d_scores.positions():
-            self.d_scores[row, column] -= delta[column]
+        self.logits.subtract_columns(self.d_scores, self.read_statistic(DELTA))
 
     def read_statistic(self, which: int) -> cute.Tensor:
-        """The LSE or the delta of each of the thread's columns."""
+        """One statistic of each of the thread's columns."""
         source = self.operands.statistics[None, which, self.pipe.q.stage]
         values = cute.make_rmem_tensor(source.shape, Float32)
         cute.autovec_copy(source, values)
@@ -387,16 +341,16 @@ def differentiate(pipe: Pipeline, group: Int32) -> None:
 @cute.kernel
 def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Options, work: Work) -> None:
     pipe = Pipeline(shapes, tensors, scratch, options, work)
-    initialise_together(pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.shares, pipe.tiles)
+    initialise_together(pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.shares, pipe.row_sums, pipe.tiles)
     warp = warp_index()
     if warp < mma.WARPS:
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
         if warp == _LOAD_WARP:
-            load(pipe)
+            load_backward(pipe.tiles, options, scratch, (pipe.k, pipe.v, pipe.q, pipe.d_out), pipe.statistics)
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         if warp == _SUM_WARP:
-            add_to_sums(pipe.shares, pipe.tiles, scratch, options)
+            add_to_sums(pipe.shares, pipe.row_sums, pipe.tiles, scratch, options)
     else:
         cute.arch.setmaxregister_increase(_COMPUTE_REGISTERS)
         differentiate(pipe, quotient(warp, mma.WARPS) - 1)
