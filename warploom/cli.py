@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 import warploom
-from warploom.commands import demo
+from warploom.commands import demo, stress
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "stress": stress}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,88 @@
+"""Test attention functions on hard values, edge lengths and poisoned memory, or on your own tensors."""
+
+import argparse
+import os
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from rich.console import Console
+
+from warploom import stress
+from warploom.interface.targets import ARCHITECTURES
+from warploom.stress import heatmap
+from warploom.stress.runner import select
+from warploom.stress.settings import DTYPES, LAYOUTS, Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--impl",
+        action="append",
+        default=[],
+        help="precise, default, sdpa or module:function, then any ,option=value; repeat it to compare "
+        "(default: precise, and with --inputs default too)",
+    )
+    add("--only", action="extend", nargs="+", default=[], metavar="CASE", help="starts of names, or patterns")
+    add("--list", action="store_true", help="print the cases' names and stop")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--emulate", choices=ARCHITECTURES, help="run warploom's kernels on the CPU, not its reference path")
+    add("--dtype", choices=DTYPES, help="(default: %(default)s)")
+    add("--budget", type=float, help="the relative L2 error allowed (default: %(default)s)")
+    add("--timeout", type=float, help="seconds for a case in a child process (default: %(default)s)")
+    add("--json", type=Path, metavar="FILE", help="write every result")
+    add("--heatmap", type=Path, metavar="FILE", help="draw the errors as .png, .svg or .pdf")
+
+    add = parser.add_argument_group("generated tensors").add_argument
+    add("--lengths", type=int, nargs="+", metavar="N", help="for the value families (default: %(default)s)")
+    add("--dim", type=int, help="(default: %(default)s)")
+    add("--heads", type=int, help="(default: %(default)s)")
+    add("--kv-heads", type=int, help="(default: as many as --heads)")
+    add("--seed", type=int, help="(default: %(default)s)")
+
+    add = parser.add_argument_group("your own tensors").add_argument
+    add("--inputs", metavar="FILE", help="a .safetensors or .pt file with q, k, v and d_out")
+    add("--layout", choices=LAYOUTS, help="the order of batch, length, heads and dim (default: %(default)s)")
+    add("--causal", action="store_true", help="apply a causal mask")
+    add("--softmax-scale", type=float, help="(default: 1 / sqrt(dim))")
+    parser.set_defaults(**{each.name: each.default for each in fields(Settings)})
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = {each.name: getattr(arguments, each.name) for each in fields(Settings)}
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # for --impl with a module beside the user
+    try:
+        if arguments.list:
+            print(*(case.name for case in select(Settings.of(settings), arguments.only)), sep="\n")
+            return 0
+        _check_outputs(arguments)
+        report = stress.run(*arguments.impl, only=arguments.only, progress=True, **settings)
+    except (ValueError, ImportError) as error:
+        print(f"warploom stress: {error}", file=sys.stderr)
+        return 2
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # a log has no width to fit
+    console.print(report, crop=False)
+    if arguments.json:
+        report.write_json(arguments.json)
+    if arguments.heatmap:
+        report.write_heatmap(arguments.heatmap)
+    return 0 if report.passed else 1
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the run, which may be long."""
+    taken = {Path(arguments.inputs).resolve(): "inputs"} if arguments.inputs else {}
+    for name in "json", "heatmap":
+        if path := getattr(arguments, name):
+            if path.is_dir() or not path.parent.is_dir():
+                raise ValueError(f"{name}: {path} must name a file in a folder that exists")
+            if not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise ValueError(f"{name}: {path} cannot be written")
+            if (other := taken.setdefault(path.resolve(), name)) != name:
+                raise ValueError(f"{name}: {path} would overwrite the {other} file")
+    if arguments.heatmap:
+        heatmap.check_format(arguments.heatmap)

@@ -1,0 +1,67 @@
+"""Draws errors as a heat map, one panel for each implementation."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warploom.stress.extras import require
+
+_DECADES = 2  # the colours span this many on each side of the budget
+_CELL_INCHES = 0.46, 0.27
+
+
+class Cell(NamedTuple):
+    error: float | None  # None if nothing was compared with float64
+    failed: bool
+
+
+Panel = dict[tuple[str, str], Cell]  # by row and column
+
+
+def check_format(path: Path) -> None:
+    formats = require("matplotlib.backend_bases", "a heat map").FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise ValueError(f"heatmap: {path} must end in an image format, such as .png, .svg or .pdf")
+
+
+def draw(panels: dict[str, Panel], budget: float, title: str, path: Path) -> None:
+    check_format(path)
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
+    rows, columns = (
+        list(dict.fromkeys(key[axis] for panel in panels.values() for key in panel)) for axis in (0, 1)
+    )
+    across = len(panels) if len(columns) <= 6 else 1
+    down = len(panels) // across
+    width, height = across * len(columns) * _CELL_INCHES[0], down * (len(rows) * _CELL_INCHES[1] + 0.4)
+    figure = Figure(figsize=(max(width + 3, 7), max(height + 1.4, 3)), layout="constrained")
+    grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
+    low, high = 100 * budget / 10**_DECADES, 100 * budget * 10**_DECADES
+    for axes, (name, panel) in zip(grid.flat, panels.items(), strict=True):
+        values = np.full((len(rows), len(columns)), np.nan)
+        for (row, column), cell in panel.items():
+            y, x = rows.index(row), columns.index(column)
+            if cell.error is not None:
+                values[y, x] = min(max(100 * cell.error, low), high) if math.isfinite(cell.error) else high
+            _label(axes, x, y, cell, dark=abs(math.log10(values[y, x] / (100 * budget))) > 0.6 * _DECADES)
+        image = axes.imshow(values, cmap="RdBu_r", norm=LogNorm(low, high), aspect="auto")
+        axes.set_title(name, fontsize=10)
+        axes.set_xticks(range(len(columns)), [each.replace(" ", "\n") for each in columns], fontsize=8)
+        axes.set_yticks(range(len(rows)), rows, fontsize=8)
+    figure.colorbar(image, ax=grid, format="%g", label="error against float64, % (bold: failed)", aspect=40)
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def _label(axes: Any, x: int, y: int, cell: Cell, dark: bool) -> None:
+    if cell.error is None:
+        text = "fail" if cell.failed else ""
+    elif not math.isfinite(value := 100 * cell.error):
+        text = "NaN"
+    else:
+        text = f"{value:.2f}" if value < 1 else f"{value:.1f}" if value < 10 else f"{min(value, 9999):.0f}"
+    colour, weight = "white" if dark else "black", "bold" if cell.failed else "normal"
+    axes.text(x, y, text, ha="center", va="center", fontsize=7, color=colour, weight=weight)
