@@ -9,7 +9,7 @@ import numpy as np
 from warploom.stress.extras import require
 
 _DECADES = 2  # the colours span this many on each side of the budget
-_CELL_INCHES = 0.46, 0.27
+_CELL_INCHES = 0.38, 0.27
 
 
 class Cell(NamedTuple):
@@ -37,7 +37,7 @@ def draw(panels: dict[str, Panel], budget: float, title: str, path: Path) -> Non
     across = len(panels) if len(columns) <= 6 else 1
     down = len(panels) // across
     width, height = across * len(columns) * _CELL_INCHES[0], down * (len(rows) * _CELL_INCHES[1] + 0.4)
-    figure = Figure(figsize=(max(width + 3, 7), max(height + 1.4, 3)), layout="constrained")
+    figure = Figure(figsize=(max(width + 3.2, 7), max(height + 1.4, 3)), layout="constrained")
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
     low, high = 100 * budget / 10**_DECADES, 100 * budget * 10**_DECADES
     for axes, (name, panel) in zip(grid.flat, panels.items(), strict=True):
@@ -56,12 +56,17 @@ def draw(panels: dict[str, Panel], budget: float, title: str, path: Path) -> Non
     figure.savefig(path, dpi=110)
 
 
-def _label(axes: Any, x: int, y: int, cell: Cell, dark: bool) -> None:
+def cell_text(cell: Cell) -> str:
+    """A percentage in at most four characters."""
     if cell.error is None:
-        text = "fail" if cell.failed else ""
-    elif not math.isfinite(value := 100 * cell.error):
-        text = "NaN"
-    else:
-        text = f"{value:.2f}" if value < 1 else f"{value:.1f}" if value < 10 else f"{min(value, 9999):.0f}"
+        return "fail" if cell.failed else ""
+    if not math.isfinite(value := 100 * cell.error):
+        return "NaN"
+    if value >= 1e4:
+        return f"{value:.0e}".replace("e+0", "e").replace("e+", "e")
+    return f"{value:.2f}" if value < 1 else f"{value:.1f}" if value < 10 else f"{value:.0f}"
+
+
+def _label(axes: Any, x: int, y: int, cell: Cell, dark: bool) -> None:
     colour, weight = "white" if dark else "black", "bold" if cell.failed else "normal"
-    axes.text(x, y, text, ha="center", va="center", fontsize=7, color=colour, weight=weight)
+    axes.text(x, y, cell_text(cell), ha="center", va="center", fontsize=7, color=colour, weight=weight)
