@@ -272,11 +272,12 @@ def test_backward_of_one_shard_from_merged_results(options, with_d_lse):
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (9, 0)}])
-def test_autocast_changes_nothing(options):
+def test_autocast_casts_the_inputs_and_changes_nothing_else(options):
     inputs = [*operands((1, 40), (1, 40), dtype=torch.float32), torch.randn(1, 40, 4, 16)]
     with torch.autocast("cpu", dtype=torch.bfloat16):
         actual = both_passes(*inputs, **options)
-    assert_identical(actual, both_passes(*inputs, **options))
+    out, lse, *gradients = both_passes(*(x.bfloat16() for x in inputs), **options)
+    assert_identical(actual, (out, lse, *(x.float() for x in gradients)))
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (9, 0)}])

@@ -8,6 +8,7 @@ from torch import Tensor
 from warploom.interface import dispatch, launch, reference
 from warploom.interface.autograd import KernelAttention, wants_determinism
 from warploom.interface.checks import Window, check_buffer, check_flag, check_hint, make_problem, problem_for
+from warploom.interface.dropout import check_dropout, with_dropout
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem
 from warploom.interface.targets import target_of
@@ -25,6 +26,7 @@ def flash_attn_func(
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     precise: bool = False,
     return_lse: bool = False,
@@ -56,7 +58,7 @@ def flash_attn_func(
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    return _attend(problem, deterministic, return_lse, out)
+    return _attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
 
 def flash_attn_varlen_func(
@@ -77,6 +79,7 @@ def flash_attn_varlen_func(
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     precise: bool = False,
     return_lse: bool = False,
@@ -113,7 +116,7 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    return _attend(problem, deterministic, return_lse, out)
+    return _attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
 
 def _attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tensor | None) -> Any:
@@ -155,6 +158,7 @@ def explain(
     *,
     max_seqlen_q: int | Tensor | None = None,
     max_seqlen_k: int | Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -164,6 +168,8 @@ def explain(
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
     problem = problem_for("explain", q, k, v, options)
+    if check_dropout(dropout_p):
+        return Explanation(reason=dispatch.NO_DROPOUT)
     target = target_of(q)
     if target is None:
         return Explanation(reason=f"q is on {q.device}, which is not a GPU that warploom has kernels for")

@@ -41,6 +41,7 @@ def make_problem(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
 ) -> Problem:
+    q, k, v = _autocast(q, k, v)
     _check_operands(q, k, v, cu_seqlens_q is not None, cu_seqlens_k is not None)
     batch, q_lengths = check_lengths("q", q, cu_seqlens_q, seqused_q, suffix="_q")
     k_batch, k_lengths = check_lengths("k", k, cu_seqlens_k, seqused_k, suffix="_k")
@@ -156,6 +157,18 @@ def check_no_gradient(operation: str, **tensors: Tensor | None) -> None:
             raise ValueError(
                 f"{name} requires a gradient, but {operation} has none: detach it, or use torch.no_grad()"
             )
+
+
+def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under `torch.autocast`, cast as SDPA does. A rotary embedding often leaves q and k in fp32."""
+    if not (torch._C._is_any_autocast_enabled() and all(isinstance(x, Tensor) for x in (q, k, v))):
+        return q, k, v
+    device = q.device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(device)
+    q, k, v = (x.to(dtype) if x.dtype in (*_HALVES, torch.float32) else x for x in (q, k, v))
+    return q, k, v
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> None:

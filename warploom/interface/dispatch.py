@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import torch
 
+from warploom.interface import bundle
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target, target_of
 from warploom.kernels import tuning
@@ -19,6 +20,8 @@ _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-20, 1e20
 # Up to here the rounding of scale * maximum, which a fused multiply-add exposes, is harmless.
 _LARGEST_FUSED_SCALE = 16.0
 
+NO_DROPOUT = "dropout_p is not 0, and the kernels have no dropout"
+
 _warned: set[str] = set()
 
 
@@ -30,12 +33,17 @@ def route(problem: Problem) -> Target | None:
     reason = obstacle(problem)
     if reason is None:
         return target
-    if target.strict or os.environ.get("WARPLOOM_STRICT") == "1":
+    fall_back(reason, target)
+    return None
+
+
+def fall_back(reason: str, target: Target | None) -> None:
+    """Warn, once for each reason, that a call takes the reference path. Raise if that is forbidden."""
+    if target and (target.strict or os.environ.get("WARPLOOM_STRICT") == "1"):
         raise NotImplementedError(f"no {target.arch} kernel takes this call: {reason}")
     if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"warploom takes its slow reference path: {reason}", RuntimeWarning, stacklevel=4)
-    return None
+        warnings.warn(f"warploom takes its slow reference path: {reason}", RuntimeWarning, stacklevel=5)
 
 
 def is_empty(problem: Problem) -> bool:
@@ -46,6 +54,8 @@ def is_empty(problem: Problem) -> bool:
 def obstacle(problem: Problem) -> str | None:
     """Why no kernel takes the problem."""
     q, k, v = problem.q, problem.k, problem.v
+    if problem.dropout:
+        return NO_DROPOUT
     if k.dtype not in _DTYPES:
         return f"k is {k.dtype}, and the kernels take bfloat16 and float16"
     q_shape, v_shape = q.shape, v.shape
@@ -64,6 +74,12 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:
+    """The kernel to call. A bundle's keeps the tiles that it was built with."""
+    spec, active = default_spec(kind, problem, arch, deterministic), bundle.active()
+    return (active and active.find(spec)) or spec
+
+
+def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:
     q_shape, v_shape, ragged = problem.q.shape, problem.v.shape, problem.ragged
     mask: Mask = "window"
     if problem.left is None and problem.right in (None, 0):

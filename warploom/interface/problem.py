@@ -31,6 +31,11 @@ class Descales(NamedTuple):
     v: Tensor | None = None
 
 
+class Dropout(NamedTuple):
+    p: float
+    seed: Tensor  # two 32-bit words as int64. Both passes derive the mask from it.
+
+
 class Problem(NamedTuple):
     """Row i sees key j when `i + offset - left <= j <= i + offset + right`.
 
@@ -52,6 +57,7 @@ class Problem(NamedTuple):
     sink: Tensor | None  # (heads,)
     precise: bool = False
     descales: Descales = Descales()
+    dropout: Dropout | None = None
 
     @property
     def fp8(self) -> bool:
@@ -87,7 +93,7 @@ def save(ctx: Any, problem: Problem, *results: Tensor) -> None:
     Every tensor goes through `save_for_backward`, so that checkpointing can free it and an in-place edit
     is noticed.
     """
-    q, k, v, batch, q_lengths, k_lengths, *options, slopes, sink, precise, _ = problem
+    q, k, v, batch, q_lengths, k_lengths, *options, slopes, sink, precise, _, ctx.dropout = problem
     ctx.save_for_backward(q, k, v, slopes, sink, *q_lengths, *k_lengths, *results)
     ctx.batch, ctx.options, ctx.precise = batch, options, precise
     ctx.set_materialize_grads(False)
@@ -97,5 +103,5 @@ def restore(ctx: Any) -> tuple[Problem, list[Tensor]]:
     """The problem, and the forward's results."""
     q, k, v, slopes, sink, q_offsets, q_used, k_offsets, k_used, *results = ctx.saved_tensors
     lengths = Lengths(q_offsets, q_used), Lengths(k_offsets, k_used)
-    fields = q, k, v, ctx.batch, *lengths, *ctx.options, slopes, sink, ctx.precise, Descales()
-    return Problem._make(fields), results
+    fields = q, k, v, ctx.batch, *lengths, *ctx.options, slopes, sink, ctx.precise
+    return Problem._make((*fields, Descales(), ctx.dropout)), results

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.interface import bundle
 from warploom.kernels.spec import KernelSpec
 
 if TYPE_CHECKING:
@@ -32,18 +33,20 @@ _emulated: ContextVar[Target | None] = ContextVar("warploom emulated target", de
 def target_of(tensor: Tensor) -> Target | None:
     """None if the tensor's device has no kernels."""
     if tensor.is_cuda:
-        return _gpu(tensor.get_device())
+        return target_of_gpu(tensor.get_device())
     return _emulated.get() if tensor.is_cpu else None
 
 
 def compiled(spec: KernelSpec) -> "Binary":
+    if active := bundle.active():
+        return active.read(spec)
     from warploom.kernels import cache as kernel_cache  # the reference path does without it
 
     return kernel_cache.get(spec)
 
 
 @cache
-def _gpu(index: int) -> Target | None:
+def target_of_gpu(index: int) -> Target | None:
     properties = torch.cuda.get_device_properties(index)
     arch = None if torch.version.hip else _ARCHITECTURES.get((properties.major, properties.minor))
     return None if arch is None else Target(arch, properties.multi_processor_count, _gpu_function)

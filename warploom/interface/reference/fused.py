@@ -116,6 +116,7 @@ def _plain(problem: Problem) -> bool:
         and not problem.fp8
         and problem.alibi_slopes is None
         and problem.sink is None
+        and problem.dropout is None
         # torch masks before it scales, which gives NaN if the scale is negative or rounds to 0.
         and 1e-20 < problem.scale < 1e20
         and q.shape[-1] == v.shape[-1]

@@ -64,6 +64,8 @@ def _attend(blocks: QueryBlocks) -> tuple[Tensor, Tensor]:
         shift = _finite_shift(top)
         weights, rescale = _exp_(logits.sub_(shift)), _exp_(old_top - shift)
         total = total * rescale + weights.sum(-1, keepdim=True)
+        if blocks.problem.dropout:
+            weights *= blocks.dropout_factors(keys)
         out = (weights @ keys.v).addcmul_(out, rescale)
     return out.div_(total).masked_fill_(top.isneginf(), 0), top + total.log()
 
@@ -88,14 +90,16 @@ def _propagate(
     dq = torch.zeros_like(blocks.q)
     for keys in blocks.key_tiles():
         scores = blocks.scores(keys)
-        d_scores = (d_out @ keys.v.mT).sub_(delta)
+        d_weights = d_out @ keys.v.mT
+        factors = blocks.dropout_factors(keys) if blocks.problem.dropout else None
+        d_scores = (d_weights if factors is None else d_weights.mul_(factors)).sub_(delta)
         if cap:
             d_scores *= 1 - (scores / cap).square_()
         weights = _weights_(blocks.to_logits_(scores, keys), lse)
         d_scores *= weights
         dq += d_scores @ keys.k
         keys.rows.add(dk, d_scores.mT @ blocks.q)
-        keys.rows.add(dv, weights.mT @ d_out)
+        keys.rows.add(dv, (weights if factors is None else weights.mul_(factors)).mT @ d_out)
     return dq.mul_(blocks.problem.scale)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.interface.dropout import is_kept
 from warploom.interface.problem import Descales, Problem
 from warploom.interface.reference.schedule import TILE_KEYS, Group, reach
 from warploom.interface.reference.sequences import Sequences, batched
@@ -112,6 +113,16 @@ class QueryBlocks:
         hidden = (keys.position < self._first_key[..., None]) | (keys.position >= self._end_key[..., None])
         by_head.masked_fill_(hidden[:, None], -math.inf)
         return scores
+
+    def dropout_factors(self, keys: KeyTile) -> Tensor:
+        """What each weight is multiplied by: 0, or 1 / (1 - p)."""
+        dropout, device = self.problem.dropout, self.q.device
+        assert dropout is not None
+        sequence, first_row = (x[:, None, None, None] for x in (self.group.sequence, self.group.first_row))
+        head = torch.arange(self.problem.q.shape[-2], device=device)[:, None, None]
+        row = first_row + torch.arange(self.group.height, device=device)[:, None]
+        kept = is_kept(dropout, sequence, head, row, keys.position[:, None])
+        return kept.view(*self.q.shape[:-1], -1).to(self.dtype).div_(1 - dropout.p)
 
     def sink_logits(self) -> Tensor:
         """Each row's sink as a tile of one column: -inf if there are none."""

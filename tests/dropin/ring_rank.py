@@ -1,0 +1,122 @@
+"""One rank of the ring tests: `python -m tests.dropin.ring_rank FILE RANK SIZE [ARCH]`."""
+
+import os
+import sys
+from contextlib import nullcontext
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import warploom
+from tests import oracle
+from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
+from warploom.interface import ring
+
+
+def compare(group=None, arch=None, zigzag=True, sinks=False, **options):
+    """This rank's rows must be those of one attention over the whole sequence."""
+    batch, dim, dtype = (1, 64, torch.bfloat16) if arch else (2, 8, torch.float64)
+    length = 24 * dist.get_world_size(group)
+    shapes = [(batch, length, heads, dim) for heads in (2, 1, 1, 2)]
+    q, k, v, d_out, d_lse, sink = normal(*shapes, (batch, 2, length), (2,), dtype=dtype)
+    rows = warploom.ring_positions(length, group=group, zigzag=zigzag)
+    inputs = leaves(q[:, rows], k[:, rows], v[:, rows], *[sink] * sinks)
+    with warploom.emulate(arch) if arch else nullcontext() as device:
+        own_sink = inputs[3] if sinks else None
+        out, lse = warploom.ring_attention(
+            *inputs[:3], group=group, zigzag=zigzag, learnable_sink=own_sink, return_lse=True, **options
+        )
+        gradients = torch.autograd.grad((out, lse), inputs, (d_out[:, rows], d_lse[..., rows].to(lse.dtype)))
+    assert arch is None or sum(each.mma_flops > 0 for each in device.launches) == 2 * dist.get_world_size()
+
+    options["learnable_sink"] = sink if sinks else None
+    whole, whole_lse = oracle.attention(q, k, v, **options)
+    expected = oracle.gradients(q, k, v, d_out, d_lse, **options)
+    assert out.dtype == dtype
+    assert_within(OUT_BUDGET if arch else 1e-12, [out, lse], [whole[:, rows], whole_lse[..., rows]])
+    assert_within(GRADIENT_BUDGET if arch else 1e-12, gradients[:3], [x[:, rows] for x in expected[:3]])
+    if sinks:
+        dist.all_reduce(gradients[3], group=group)
+        assert_within(1e-12, gradients[3:], expected[3:])
+
+
+def check_schedule(size):
+    """Transfers span the computation, sums travel in fp32, and all ranks have the same causal work."""
+    events, scores, dtypes = [], [], set()
+    pass_on, wait = ring._Ring.pass_on, ring._Transfer.wait
+
+    def started(self, tensors, tag):
+        events.append("send")
+        dtypes.add((tag, tensors[0].dtype))
+        return pass_on(self, tensors, tag)
+
+    def computing(function, q_index):
+        def spy(*operands, **options):
+            events.append("compute")
+            q, k = operands[q_index : q_index + 2]
+            scores.append(q.shape[1] * k.shape[1] / (2 if options.get("causal") else 1))
+            return function(*operands, **options)
+
+        return spy
+
+    (x,) = leaves(*normal((1, 16, 1, 8), dtype=torch.bfloat16))
+    with (
+        mock.patch.object(ring._Ring, "pass_on", started),
+        mock.patch.object(ring._Transfer, "wait", lambda self: events.append("wait") or wait(self)),
+        mock.patch.object(ring, "flash_attn_forward", computing(ring.flash_attn_forward, 0)),
+        mock.patch.object(ring, "flash_attn_backward", computing(ring.flash_attn_backward, 1)),
+    ):
+        warploom.ring_attention(x, x, x, causal=True).sum().backward()
+    forward = "send compute wait " * (size - 1) + "compute "
+    backward = (
+        "send compute send wait " + "send compute wait send wait " * (size - 2) + "compute wait send wait"
+    )
+    assert events == (forward + backward).split()
+    assert scores == [16 * 16 / 2] * 2 * size
+    assert dtypes == {(ring._KEYS_TAG, torch.bfloat16), (ring._GRADIENTS_TAG, torch.float32)}
+
+
+def check_errors(rank):
+    (x,) = normal((1, 7, 1, 8))
+    with pytest.raises(ValueError, match="zigzag needs an even number"):
+        warploom.ring_attention(x, x, x, causal=True)
+    with pytest.raises(ValueError, match="needs them equal"):
+        warploom.ring_attention(x[:, :6], x, x, causal=True)
+    with pytest.raises(ValueError, match="length is 7"):
+        warploom.ring_positions(7)
+    with pytest.raises(TypeError, match="group must be"):
+        warploom.ring_attention(x, x, x, group=[0, 1])
+    with (
+        mock.patch.dict(os.environ, WARPLOOM_CHECK_LENGTHS="1"),
+        pytest.raises(ValueError, match="on rank 1"),
+    ):
+        warploom.ring_attention(x, x[:, rank:], x[:, rank:])
+
+
+def main(file, rank, size, arch=None):
+    rank, size = int(rank), int(size)
+    timeout = timedelta(minutes=10)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(file, size), rank=rank, world_size=size, timeout=timeout
+    )
+    for causal in False, True:
+        for zigzag in False, True:
+            compare(causal=causal, zigzag=zigzag)
+            compare(causal=causal, zigzag=zigzag, sinks=True, softcap=3.0, softmax_scale=0.7)
+    # Groups whose ranks are not the world's. With two processes, each is a ring of one.
+    groups = [dist.new_group(range(first, size, 2)) for first in (0, 1)]
+    compare(groups[rank % 2], causal=True, sinks=True)
+    check_schedule(size)
+    check_errors(rank)
+    if arch:
+        compare(arch=arch, causal=True)
+    dist.barrier()
+    dist.destroy_process_group()
+    print("agreed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,254 @@
+"""The peers' interfaces: against the installed FlashAttention-4, and against the others' signatures."""
+
+import ast
+import inspect
+import math
+from importlib import metadata
+
+import pytest
+import torch
+
+import warploom
+from tests import oracle
+from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
+from tests.peers import flash_attention
+from tests.tracing import assert_identical, ints
+from warploom.compat import fa2, fa3, fa4, fbgemm
+
+# As in FlashAttention 2.8.4, FlashAttention-3 and FBGEMM GenAI. None of them installs without a GPU.
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+FA2 = """dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 alibi_slopes=None
+    deterministic=False return_attn_probs=False"""
+FA3 = """softmax_scale=None causal=False qv=None q_descale=None k_descale=None v_descale=None
+    window_size=(-1,-1) attention_chunk=0 softcap=0.0 num_splits=1 pack_gqa=None deterministic=False
+    sm_margin=0 return_attn_probs=False"""
+SIGNATURES = {
+    fa2.flash_attn_func: f"q k v {FA2}",
+    fa2.flash_attn_kvpacked_func: f"q kv {FA2}",
+    fa2.flash_attn_qkvpacked_func: f"qkv {FA2}",
+    fa2.flash_attn_varlen_func: f"q k v {LENGTHS} {FA2} block_table=None",
+    fa2.flash_attn_varlen_kvpacked_func: f"q kv {LENGTHS} {FA2}",
+    fa2.flash_attn_varlen_qkvpacked_func: f"qkv cu_seqlens max_seqlen {FA2}",
+    fa2.flash_attn_with_kvcache: """q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None
+        cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None
+        causal=False window_size=(-1,-1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0
+        return_softmax_lse=False""",
+    fa3.flash_attn_func: f"q k v {FA3}",
+    fa3.flash_attn_varlen_func: f"q k v {LENGTHS} seqused_q=None seqused_k=None {FA3}",
+    fa3.flash_attn_with_kvcache: """q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None
+        cache_seqlens=None cache_batch_idx=None cache_leftpad=None page_table=None cu_seqlens_q=None
+        cu_seqlens_k_new=None max_seqlen_q=None rotary_seqlens=None q_descale=None k_descale=None
+        v_descale=None softmax_scale=None causal=False window_size=(-1,-1) attention_chunk=0 softcap=0.0
+        rotary_interleaved=True scheduler_metadata=None num_splits=0 pack_gqa=None sm_margin=0
+        return_softmax_lse=False""",
+    fbgemm.cutlass_blackwell_fmha_func: """q k v softmax_scale=None causal=False cu_seqlens_q=None
+        cu_seqlens_k=None max_seq_len_q=None max_seq_len_k=None seqlen_kv=None page_table=None seqlen_k=None
+        window_size=(-1,-1) bottom_right=True deterministic=False""",
+}
+FA4_CALLS = [fa4.flash_attn_func, fa4.flash_attn_varlen_func]
+
+Q, K, V = normal((2, 9, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8))
+PACKED = [x.flatten(0, 1) for x in (Q, K, V)]
+CU = ints(0, 5, 18), ints(0, 8, 12)
+
+
+def name_of(function):
+    return f"{function.__module__.split('.')[-1]}.{function.__name__}"
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    assert all(each.kind == each.POSITIONAL_OR_KEYWORD for each in parameters)
+    return [
+        p.name if p.default is p.empty else f"{p.name}={p.default!r}".replace(" ", "") for p in parameters
+    ]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=name_of)
+def test_signature(function):
+    assert signature(function) == SIGNATURES[function].split()
+
+
+@pytest.mark.parametrize("function", [*FA4_CALLS, fa4.flash_attn_combine], ids=name_of)
+def test_signature_is_the_installed_fa4s(function):
+    # Read, not imported: importing it patches the DSL.
+    source = metadata.distribution("flash-attn-4").locate_file("flash_attn/cute/interface.py").read_text()
+    theirs = next(n.args for n in ast.parse(source).body if getattr(n, "name", "") == function.__name__)
+    assert not any([theirs.kwonlyargs, theirs.posonlyargs, theirs.vararg, theirs.kwarg])
+    defaults = [f"={ast.unparse(each)}".replace(" ", "") for each in theirs.defaults]
+    defaults = [""] * (len(theirs.args) - len(defaults)) + defaults
+    assert signature(function) == [a.arg + default for a, default in zip(theirs.args, defaults, strict=True)]
+
+
+@pytest.mark.parametrize("function", [*SIGNATURES, *FA4_CALLS], ids=name_of)
+def test_no_option_is_ignored(function):
+    """An object that is valid for nothing must be refused by name, whichever option it is given as."""
+    q, k, v = PACKED if "varlen" in function.__name__ and function not in FA4_CALLS else (Q, K, V)
+    given = {"q": q, "k": k, "v": v, "k_cache": k, "v_cache": v, "cu_seqlens": CU[1], "max_seqlen": 8}
+    given |= {"kv": torch.stack([k, v], -3), "qkv": torch.stack([k, k, v], -3)}
+    given |= dict(zip(LENGTHS.split(), (*CU, 13, 8), strict=True))
+    required = {name: given[name] for name in signature(function) if "=" not in name}
+    function(**required)
+    ours = {"seqlen_kv": "seqused_k", "max_seq_len_q": "max_seqlen_q", "max_seq_len_k": "max_seqlen_k"}
+    shape_the_result = {"return_attn_probs", "return_softmax_lse", "return_lse"}
+    for name in set(inspect.signature(function).parameters) - {*required, *shape_the_result}:
+        if name == "rotary_interleaved":  # it describes rotary_cos and rotary_sin, which are refused
+            continue
+        pattern = rf"\b{ours.get(name, name)}\b"
+        with pytest.raises((NotImplementedError, TypeError, ValueError), match=pattern):
+            function(**required, **{name: object()})
+
+
+@pytest.mark.parametrize(
+    "option", [{"num_splits": 2}, {"pack_gqa": True}, {"sm_margin": 8}, {"attention_chunk": 4}, {"qv": Q}]
+)
+def test_what_we_lack_names_itself(option):
+    with pytest.raises(NotImplementedError, match=next(iter(option))):
+        fa3.flash_attn_func(Q, K, V, **option)
+
+
+def test_fa2_by_position():
+    slopes = torch.rand(4)
+    arguments = 0.0, 0.3, True, (2, -5), 4.0, slopes, True, True
+    options = {"softmax_scale": 0.3, "causal": True, "window_size": (2, -1), "softcap": 4.0}
+    kv = torch.stack([K, V], 2)
+    for result, operands in (
+        (fa2.flash_attn_func(Q, K, V, *arguments), (Q, K, V)),
+        (fa2.flash_attn_kvpacked_func(Q, kv, *arguments), (Q, K, V)),
+        (fa2.flash_attn_varlen_func(*PACKED, *CU, 13, 8, *arguments), (*PACKED, *CU)),
+        (
+            fa2.flash_attn_varlen_kvpacked_func(PACKED[0], kv.flatten(0, 1), *CU, 13, 8, *arguments),
+            (*PACKED, *CU),
+        ),
+    ):
+        out, lse = oracle.attention(*operands, alibi_slopes=slopes, **options)
+        assert lse.isneginf().any()
+        assert_same(result, (out, lse.nan_to_num(neginf=math.inf), Q.new_empty(0)))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_fa2_qkv_gradient_through_the_kernels(machine, packed):
+    qkv, d_out = normal((2, 40, 3, 2, 64), (2, 40, 2, 64), dtype=torch.bfloat16)
+    qkv, d_out, cu = (
+        (qkv.flatten(0, 1), d_out.flatten(0, 1), ints(0, 13, 80)) if packed else (qkv, d_out, None)
+    )
+    (leaf,) = leaves(machine.put(qkv))
+    with machine.running():
+        if packed:
+            out = fa2.flash_attn_varlen_qkvpacked_func(leaf, machine.put(cu), 67, 0.0, None, True)
+        else:
+            out = fa2.flash_attn_qkvpacked_func(leaf, 0.0, None, True)
+        out.backward(machine.put(d_out))
+    options = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, "causal": True}
+    assert_within(OUT_BUDGET, [out], oracle.attention(*qkv.unbind(-3), **options)[:1])
+    assert_within(GRADIENT_BUDGET, leaf.grad.unbind(-3), oracle.gradients(*qkv.unbind(-3), d_out, **options))
+
+
+def test_fa2_dropout():
+    torch.manual_seed(0)
+    out = fa2.flash_attn_func(Q, K, V, 0.25)
+    torch.manual_seed(0)
+    assert_identical(out, warploom.flash_attn_func(Q, K, V, dropout_p=0.25))
+    assert not torch.allclose(out, fa2.flash_attn_func(Q, K, V))
+    with pytest.raises(NotImplementedError, match="return_attn_probs"):
+        fa2.flash_attn_func(Q, K, V, 0.25, return_attn_probs=True)
+
+
+def test_fa2_padding():
+    mask = torch.arange(9) < ints(4, 7)[:, None]
+    rows, indices, cu, longest, used = fa2.unpad_input(Q, mask, (torch.arange(9) == 7).expand(2, 9))
+    assert (cu.tolist(), longest, used.tolist(), used.dtype) == ([0, 5, 13], 8, [4, 7], torch.int32)
+    assert_identical(fa2.pad_input(rows, indices, 2, 9)[mask], Q[mask])
+
+
+def test_fa2_names_a_badly_packed_tensor():
+    with pytest.raises(ValueError, match=r"qkv must be \(batch, length, 3, heads, dim\)"):
+        fa2.flash_attn_qkvpacked_func(torch.stack([K, V], 2))
+
+
+def test_fa3_by_position():
+    expected = oracle.attention(Q, K, V, softmax_scale=0.3, causal=True)
+    assert_same(fa3.flash_attn_func(Q, K, V, 0.3, True), expected[0])
+    assert_same(fa3.flash_attn_func(Q, K, V, 0.3, True, return_attn_probs=True), expected)
+    used = {"seqused_q": ints(4, 9), "seqused_k": ints(8, 0)}
+    result = fa3.flash_attn_varlen_func(*PACKED, *CU, 13, 8, *used.values(), 0.3, return_attn_probs=True)
+    assert_same(result, oracle.attention(*PACKED, *CU, softmax_scale=0.3, **used))
+    assert fa3.flash_attn_func(Q, K[:, :0], V[:, :0], return_attn_probs=True)[1].isposinf().all()
+
+
+def test_fp8_scales():
+    operands, scales = [x.to(torch.float8_e4m3fn) for x in (Q, K, V)], (torch.rand(3, 2, 2) + 0.5).unbind()
+    expected, _ = oracle.attention(*operands, q_descale=scales[0], k_descale=scales[1], v_descale=scales[2])
+    for out in (
+        fa3.flash_attn_func(*operands, None, False, None, *scales),
+        fa4.flash_attn_func(*operands, scales=fa4.TensorwiseScales(*scales))[0],
+    ):
+        assert out.dtype == torch.bfloat16
+        assert_within(OUT_BUDGET, [out], [expected])
+
+
+def test_fa4_returns_a_pair():
+    options = {"causal": True, "learnable_sink": torch.randn(4).double(), "softcap": 4.0}
+    expected = oracle.attention(Q, K, V, window_size=(2, 0), **options)
+    assert_same(fa4.flash_attn_func(Q, K, V, window_size=(2, -7), **options), (expected[0], None))
+    assert_same(fa4.flash_attn_func(*leaves(Q, K, V), window_size=(2, None), **options), expected)
+    result = fa4.flash_attn_varlen_func(*PACKED, None, *CU, causal=True, return_lse=True)
+    assert_same(result, oracle.attention(*PACKED, *CU, causal=True))
+
+
+@pytest.mark.parametrize("peer", [fa3, fa4], ids=["fa3", "fa4"])
+def test_combine(peer):
+    parts = [oracle.attention(Q, K[:, keys], V[:, keys]) for keys in (slice(2), slice(2, 6), slice(0))]
+    outs, lses = (torch.stack(each).float() for each in zip(*parts, strict=True))
+    buffer = torch.empty(Q.shape, dtype=torch.bfloat16)
+    out, lse = peer.flash_attn_combine(outs, lses.mT, buffer, torch.bfloat16)
+    assert out is buffer
+    assert_within(OUT_BUDGET, [out, lse.mT], oracle.attention(Q, K, V))
+
+
+def test_fbgemm_by_position():
+    attend, used = fbgemm.cutlass_blackwell_fmha_func, ints(3, 4)
+    options = {"softmax_scale": 0.3, "causal": True, "seqused_k": used, "window_size": (2, -1)}
+    out = attend(*PACKED, 0.3, True, *CU, 13, 8, used, None, None, (2, -1), False)
+    assert_same(out, oracle.attention(*PACKED, *CU, bottom_right=False, **options)[0])
+    out = attend(Q[:, :1], K, V, 0.3, True, seqlen_kv=used, window_size=(2, -1))
+    assert_same(out, oracle.attention(Q[:, :1], K, V, **options)[0])
+
+
+@pytest.mark.parametrize(("peer", "results"), [(fa2, 2), (fa3, 4)], ids=["fa2", "fa3"])
+def test_a_cache_is_appended_to_in_place(peer, results):
+    k_cache, v_cache = torch.full((2, 3, 8, 2, 8), math.nan, dtype=torch.float64)
+    attend, options = peer.flash_attn_with_kvcache, {"cache_batch_idx": ints(2, 0), "causal": True}
+    attend(Q[:, :4], k_cache, v_cache, K[:, :4], V[:, :4], cache_seqlens=0, **options)
+    step = Q[:, 4:6], k_cache, v_cache, K[:, 4:], V[:, 4:]
+    result = attend(*step, cache_seqlens=ints(4, 4), return_softmax_lse=True, **options)
+    assert len(result) == results
+    assert_same(result[:2], oracle.attention(Q[:, 4:6], K, V, causal=True))
+    assert_identical(v_cache[[2, 0], :6], V)
+    assert v_cache[1].isnan().all()
+    with pytest.raises(RuntimeError, match="no room in k_cache"):
+        attend(*step, cache_seqlens=7, **options)
+
+
+@pytest.mark.wide
+def test_fa4_results_are_those_of_its_own_kernels(arch):
+    dense = dict(
+        zip(("q", "k", "v", "d_out"), normal(*[(1, 200, 2, 64)] * 4, dtype=torch.bfloat16), strict=True)
+    )
+    packed = {name: x[0] for name, x in dense.items()}
+    packed |= {"cu_seqlens_q": ints(0, 70, 200), "cu_seqlens_k": ints(0, 50, 200)}  # 20 rows see no key
+    cases = [{**dense, "causal": True}, {**packed, "max_seqlen_q": 130, "max_seqlen_k": 150, "causal": True}]
+    for function, case, theirs in zip(FA4_CALLS, cases, flash_attention.call(arch, cases), strict=True):
+        inputs, d_out = leaves(*map(case.pop, "qkv")), case.pop("d_out")
+        with warploom.emulate(arch) as device:
+            out, lse = function(*inputs, return_lse=True, **case)
+            gradients = torch.autograd.grad(out, inputs, d_out)
+        assert device.launches
+        assert (out.dtype, lse.dtype) == (theirs["out"].dtype, theirs["lse"].dtype)
+        torch.testing.assert_close(lse, theirs["lse"], rtol=0, atol=1e-4)
+        assert_within(OUT_BUDGET, [out], [theirs["out"]])
+        assert_within(GRADIENT_BUDGET, gradients, theirs["gradients"])

@@ -1,0 +1,90 @@
+"""Compile kernels ahead of time, into the cache or a bundle. It needs no GPU."""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from importlib import metadata
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+import warploom
+from warploom.commands import selection
+from warploom.interface import bundle
+from warploom.kernels import cache
+from warploom.kernels.spec import KernelSpec
+from warploom.native.binary import Binary
+
+_MOST_JOBS = 16  # by default: each holds torch and the compiler in memory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selection.add_arguments(parser)
+    parser.add_argument("--bundle", type=Path, metavar="FOLDER", help="also make or extend this bundle")
+    parser.add_argument("--jobs", type=_positive, help=f"processes (default: one a core, up to {_MOST_JOBS})")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    architectures = arguments.arch or selection.local_architectures()
+    if not architectures:
+        raise SystemExit("warploom precompile: give --arch, since no GPU here has kernels")
+    try:
+        build(selection.specs(arguments, architectures), arguments.bundle, arguments.jobs)
+    except (OSError, RuntimeError) as error:
+        raise SystemExit(f"warploom precompile: {error}") from error
+    return 0
+
+
+def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | None = None) -> None:
+    """Put the kernels in the cache, and in the bundle at `folder` if there is one."""
+    if importlib.util.find_spec("cutlass") is None:
+        raise RuntimeError("the compiler is missing: pip install 'nvidia-cutlass-dsl[cu13]'")
+    versions = {name: metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")}
+    built_with = {"warploom": warploom.__version__, **versions}
+    # Find out now, not after the compiles, if the results cannot be kept.
+    if folder:
+        bundle.add(folder, {}, built_with)
+    else:
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache.folder()).close()
+
+    console, binaries = Console(highlight=False, soft_wrap=True, markup=False), {}
+    missing = {spec for spec in specs if not cache.entry_path(spec).exists()}
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("compiling", total=len(specs))
+        for spec, binary in _compile(specs, missing, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)):
+            binaries[spec] = binary
+            console.print(
+                f"[{len(binaries)}/{len(specs)}] {spec.name}{'' if spec in missing else ' (cached)'}"
+            )
+            progress.advance(bar)
+    if folder:
+        bundle.add(folder, {spec: binaries[spec] for spec in specs}, built_with)
+    console.print(f"{len(specs)} kernels are in {folder or cache.folder()}; {len(missing)} were compiled")
+
+
+def _compile(
+    specs: Sequence[KernelSpec], missing: set[KernelSpec], jobs: int
+) -> Iterator[tuple[KernelSpec, Binary]]:
+    elsewhere = [spec for spec in specs if spec in missing] if min(jobs, len(missing)) > 1 else []
+    yield from ((spec, cache.get(spec)) for spec in specs if spec not in elsewhere)
+    if not elsewhere:
+        return
+    # The compiler keeps global state, and a fork is unsafe once CUDA has been touched.
+    pool = ProcessPoolExecutor(min(jobs, len(elsewhere)), multiprocessing.get_context("spawn"))
+    try:
+        futures = {pool.submit(cache.get, spec): spec for spec in elsewhere}
+        yield from ((futures[done], done.result()) for done in as_completed(futures))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
