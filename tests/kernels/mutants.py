@@ -1,12 +1,20 @@
-"""Breaks the synchronisation in compiled PTX, one instruction at a time."""
+"""Breaks the synchronisation in compiled PTX, one instruction at a time.
+
+Loading PTX takes as long as running it, so one text holds every mutant, each behind a branch.
+"""
 
 import ast
 import re
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import warploom.kernels
+from warploom.emulator import program
 
 _DELETE = ""
 _OPERANDS = r"[^;]*;"
@@ -35,27 +43,27 @@ _RULES = [
     ("delete", r"(?:wgmma|cp\.async\.bulk)\.(?:fence|commit_group|wait_group)" + _OPERANDS, _DELETE),
     ("leave one more group to", _PENDING, lambda match: f"{match[1]} {int(match[2]) + 1};"),
     ("await only the reads of", r"(cp\.async\.bulk\.wait_group)(\s+\d+;)", r"\1.read\2"),
-    ("delete", r"tcgen05\.(?:wait|fence|commit)" + _OPERANDS, _DELETE),
+    ("delete", r"tcgen05\.(?:wait|fence|commit|dealloc)" + _OPERANDS, _DELETE),
+    ("arrive at once in place of", r"tcgen05\.commit\S*\s+(\[.*?\]);", r"mbarrier.arrive.shared.b64 _, \1;"),
     ("delete", r"(?:griddepcontrol\.wait|red\.release)" + _OPERANDS, _DELETE),
     ("relax", r"(ld|red)\.(?:acquire|release)(\.[^;]*;)", r"\1.relaxed\2"),
 ]
 _GUARD = re.compile(r"@!?\S+\s+$")
 _LOCATION = re.compile(r"\.loc\s+(\d+)\s+(\d+)")
+_SWITCH = "%mutant"  # a special register that holds the number of the mutant that runs
+_running = ContextVar("mutant")
 
 
 class Mutant(NamedTuple):
     action: str
     opcode: str
-    function: str  # the Python that the instruction came from, as module.function
+    function: str  # the Python that the instruction came from, as module.Class.function
     start: int
     end: int
     replacement: str
 
     def __str__(self):
         return f"{self.action} {self.opcode} in {self.function}"
-
-    def apply(self, ptx):
-        return ptx[: self.start] + self.replacement + ptx[self.end :]
 
 
 def mutants_of(ptx):
@@ -80,12 +88,41 @@ def mutants_of(ptx):
     return sorted(found, key=lambda mutant: mutant.start)
 
 
-@cache
+def with_every_mutant(ptx, mutants):
+    """PTX that behaves as the original, or under `running(n)` as `mutants[n]`."""
+    pieces, position = [], 0
+    for (start, end), here in groupby(enumerate(mutants), lambda each: (each[1].start, each[1].end)):
+        pieces += [ptx[position:start], "{ .reg .pred other;"]
+        for number, mutant in here:
+            pieces += [
+                f"setp.ne.s32 other, {_SWITCH}, {number}; @other bra.uni NOT_{number};",
+                f"{mutant.replacement} bra.uni MUTATED; NOT_{number}:",
+            ]
+        pieces += [ptx[start:end], "MUTATED: }"]
+        position = end
+    return " ".join([*pieces, ptx[position:]])
+
+
+@contextmanager
+def running(number):
+    """None runs the original."""
+    token = _running.set(-1 if number is None else number)
+    try:
+        with mock.patch.dict(program._SCALARS, {_SWITCH: lambda _: _running.get()}):
+            yield
+    finally:
+        _running.reset(token)
+
+
 def _function_at(path, line):
     # A cached kernel may have been compiled in another checkout.
     source = Path(warploom.kernels.__file__).parent / path.rpartition("/kernels/")[2]
-    functions = [
-        node for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.FunctionDef)
-    ]
-    name = next((node.name for node in functions if node.lineno <= line <= node.end_lineno), "?")
-    return f"{source.stem}.{name}"
+    names = [node.name for node in _definitions(source) if node.lineno <= line <= node.end_lineno]
+    return ".".join([source.stem, *names])
+
+
+@cache
+def _definitions(source):
+    """Outermost first."""
+    nodes = ast.walk(ast.parse(source.read_text()))
+    return [node for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)]

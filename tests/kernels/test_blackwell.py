@@ -17,7 +17,9 @@ def blackwell():
 
 
 @pytest.mark.parametrize("growth", [5.0, 7.9, 8.1, 30.0])
-@pytest.mark.parametrize("variant", [NARROW, pytest.param(WIDEST._replace(mask="full"), marks=pytest.mark.wide)], ids=str)
+@pytest.mark.parametrize(
+    "variant", [NARROW, pytest.param(WIDEST._replace(mask="full"), marks=pytest.mark.wide)], ids=str
+)
 def test_a_maximum_that_grows_with_each_block(blackwell, variant, growth):
     """The output is rescaled only once the maximum has grown by 8 in base 2. Keys are visited last first."""
     tile_k = variant.configs("sm100")[0].tile_k

@@ -3,7 +3,6 @@
 A mutant counts as caught only if the emulator raises. Wrong values do not count.
 """
 
-import gc
 import random
 from collections import Counter
 from unittest import mock
@@ -12,7 +11,7 @@ import pytest
 
 import warploom
 from tests.kernels.cases import PACKED, WIDEST
-from tests.kernels.mutants import mutants_of
+from tests.kernels.mutants import mutants_of, running, with_every_mutant
 from warploom.emulator import EmulatorError, Unsupported
 from warploom.emulator.ptx import without_drifting_lines
 from warploom.interface import targets
@@ -51,15 +50,16 @@ class Subject:
 
     def __init__(self, arch, variant, kind):
         self.arch, self.kind = arch, kind
-        self.binary = targets.compiled(variant.spec(kind, arch))
-        self.ptx = without_drifting_lines(self.binary.ptx)
-        self.mutants = mutants_of(self.ptx)
+        binary = targets.compiled(variant.spec(kind, arch))
+        ptx = without_drifting_lines(binary.ptx)
+        self.mutants = mutants_of(ptx)
+        self.binary = binary._replace(ptx=with_every_mutant(ptx, self.mutants))
         names = set(map(str, self.mutants))
         column = [PACKED, WIDEST].index(variant)
         self.explained = Counter(
             {name: row[column] for name, row in SURVIVORS[arch].items() if name in names}
         )
-        tile_q, tile_k, stages = variant.configs(arch)[kind == "backward"]
+        tile_q, tile_k, stages, *_ = variant.configs(arch)[kind == "backward"]
         # Whole and partial tiles, edges and an interior, and rings of buffers that wrap around.
         if kind == "forward":
             len_q, len_k = tile_q + 1, (stages + 1) * tile_k + 2
@@ -73,11 +73,12 @@ class Subject:
         self.case = variant.case([len_q, 3, 20, 20], [len_k, 5, 0, 0], heads=1)
         self.out, self.lse = warploom.flash_attn_forward(*self.case[:3], **self.case.options)
 
-    def run(self, ptx, attempt):
+    def run(self, number, attempt):
         q, k, v, d_out, _, options, deterministic = self.case
         schedule, sm_count = ATTEMPTS[attempt]
         with (
-            mock.patch.object(targets, "compiled", return_value=self.binary._replace(ptx=ptx)),
+            mock.patch.object(targets, "compiled", return_value=self.binary),
+            running(number),
             warploom.emulate(
                 self.arch, schedule=schedule, sm_count=sm_count, seed=attempt, deterministic=deterministic
             ),
@@ -89,37 +90,35 @@ class Subject:
                     d_out, q, k, v, self.out, self.lse, deterministic=deterministic, **options
                 )
 
-    def catches(self, mutant):
+    def catches(self, number):
         try:
             for attempt in range(len(ATTEMPTS)):
-                self.run(mutant.apply(self.ptx), attempt)
+                self.run(number, attempt)
         except Unsupported:  # the mutant is malformed, which proves nothing
             raise
         except EmulatorError:
             return True
         return False
 
-    def survivors(self, mutants):
+    def survivors(self, numbers):
         for attempt in range(len(ATTEMPTS)):
-            self.run(self.ptx, attempt)  # or else every mutant would look caught
-        gc.freeze()  # each mutant is a new program, and collecting them would keep walking all of torch
-        try:
-            return Counter(str(mutant) for mutant in mutants if not self.catches(mutant))
-        finally:
-            gc.unfreeze()
+            self.run(None, attempt)  # or else every mutant would look caught
+        return Counter(str(self.mutants[number]) for number in numbers if not self.catches(number))
 
 
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 def test_a_sample_of_the_mutants(arch, kind):
     subject = Subject(arch, PACKED, kind)
-    assert subject.survivors(random.Random(0).sample(subject.mutants, SAMPLE)) <= subject.explained
+    assert (
+        subject.survivors(random.Random(0).sample(range(len(subject.mutants)), SAMPLE)) <= subject.explained
+    )
 
 
 @pytest.mark.wide
 @pytest.mark.parametrize(("variant", "kind"), SUBJECTS, ids=str)
 def test_every_mutant(arch, variant, kind):
     subject = Subject(arch, variant, kind)
-    assert subject.survivors(subject.mutants) == subject.explained
+    assert subject.survivors(range(len(subject.mutants))) == subject.explained
 
 
 def test_the_explained_survivors_are_few(arch):
