@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, launch, reference
+from warploom.interface import dispatch, launch, ops, reference
 from warploom.interface.autograd import KernelAttention, wants_determinism
 from warploom.interface.checks import Window, check_buffer, check_flag, check_hint, make_problem, problem_for
+from warploom.interface.conditions import is_traced
 from warploom.interface.dropout import check_dropout, with_dropout
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem
@@ -124,13 +125,15 @@ def _attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Ten
         check_flag("deterministic", deterministic),
         check_flag("return_lse", return_lse),
     )
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in problem.differentiable)
+    needs_gradient = problem.needs_gradient
     if buffer is not None:
         check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
         if needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
             raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
-    target = dispatch.route(problem)
-    if target is None:
+    lse: Tensor | None
+    if is_traced(problem.q):
+        out, lse = ops.forward(problem, deterministic)
+    elif (target := dispatch.route(problem)) is None:
         out, lse = reference.attention(problem, return_lse)
     elif needs_gradient:
         out, lse = KernelAttention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]

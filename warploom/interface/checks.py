@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.interface.conditions import is_traced
 from warploom.interface.problem import FP8_DTYPES, Descales, Lengths, Problem
 
 Window = Sequence[int | None] | None
@@ -50,7 +51,7 @@ def make_problem(
         k_name = "k" if cu_seqlens_k is None else "cu_seqlens_k"
         raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
 
-    heads, dim = q.shape[-2:]
+    *_, heads, dim = q.shape
     scale = dim**-0.5 if softmax_scale is None else check_finite("softmax_scale", softmax_scale)
     cap = 0.0 if softcap is None else check_finite("softcap", softcap)
     if cap < 0:
@@ -91,6 +92,8 @@ def problem_for(function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[st
 
 
 def check_flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if isinstance(value, Tensor) or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
@@ -98,7 +101,7 @@ def check_flag(name: str, value: Any) -> bool:
 
 def check_hint(name: str, value: Any) -> None:
     """A maximum length is never read, but a float or a string there is a misplaced argument."""
-    if not (value is None or isinstance(value, Tensor | torch.SymInt) or hasattr(value, "__index__")):
+    if not (value is None or isinstance(value, (int, Tensor, torch.SymInt)) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an int, a tensor or None, not {value!r}")
 
 
@@ -126,6 +129,17 @@ def check_buffer(
     check_like(name, tensor, shape, dtype, like, like_name)
     if tensor.numel() and any(n > 1 and step == 0 for n, step in zip(shape, tensor.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view: its elements share memory and cannot be written")
+
+
+def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> None:
+    """Check what a backward is given besides the problem."""
+    if problem.fp8:
+        raise ValueError(f"k is {problem.k.dtype}, and FP8 attention has no backward")
+    check_float("out", out, problem.out_shape, problem.q)
+    check_float("d_out", d_out, problem.out_shape, problem.q)
+    check_float("lse", lse, problem.lse_shape, problem.q)
+    if d_lse is not None:
+        check_float("d_lse", d_lse, problem.lse_shape, problem.q)
 
 
 def check_float(name: str, tensor: Tensor, shape: Sequence[int], q: Tensor) -> None:
@@ -172,23 +186,12 @@ def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> None:
-    for name, tensor, suffix, packed in (
-        ("q", q, "_q", packed_q),
-        ("k", k, "_k", packed_k),
-        ("v", v, "_k", packed_k),
-    ):
-        check_tensor(name, tensor, q)
-        if tensor.ndim != (3 if packed else 4):
-            layout = (
-                f"(tokens, heads, dim) when cu_seqlens{suffix} is given"
-                if packed
-                else f"(batch, length, heads, dim), or packed with cu_seqlens{suffix}"
-            )
-            raise ValueError(f"{name} must be {layout}; it has shape {tuple(tensor.shape)}")
+    q_shape = _operand_shape("q", q, None, "cu_seqlens_q", packed_q)
+    k_shape = _operand_shape("k", k, q, "cu_seqlens_k", packed_k)
+    v_shape = _operand_shape("v", v, q, "cu_seqlens_k", packed_k)
     _check_operand_dtypes(q.dtype, k.dtype, v.dtype)
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if k_shape[:-1] != v_shape[:-1]:
-        raise ValueError(f"v has shape {tuple(v_shape)} and k {tuple(k_shape)}: only their dims may differ")
+        raise ValueError(f"v has shape {v_shape} and k {k_shape}: only their dims may differ")
     if k_shape[-1] != q_shape[-1]:
         raise ValueError(f"k has head dim {k_shape[-1]}, but q has {q_shape[-1]}")
     if q_shape[-1] == 0 or v_shape[-1] == 0:
@@ -198,6 +201,19 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: b
             f"q has {q_shape[-2]} heads, which is not a multiple of k's {k_shape[-2]} "
             "(heads are the second-to-last axis)"
         )
+
+
+def _operand_shape(name: str, x: Tensor, q: Tensor | None, offsets: str, packed: bool) -> tuple[int, ...]:
+    check_tensor(name, x, q)
+    shape = tuple(x.shape)  # slices several times faster than a torch.Size
+    if len(shape) != (3 if packed else 4):
+        layout = (
+            f"(tokens, heads, dim) when {offsets} is given"
+            if packed
+            else f"(batch, length, heads, dim), or packed with {offsets}"
+        )
+        raise ValueError(f"{name} must be {layout}; it has shape {shape}")
+    return shape
 
 
 def _check_operand_dtypes(q: torch.dtype, k: torch.dtype, v: torch.dtype) -> None:
@@ -243,7 +259,7 @@ def check_lengths(
         if used.shape[0] != batch:
             raise ValueError(f"seqused{suffix} has {used.shape[0]} entries for a batch of {batch}")
     lengths = Lengths(offsets, used)
-    if os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1":
+    if os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1" and not is_traced(x):
         _check_length_values(name, suffix, lengths, batch, rows=x.shape[-3])
     return batch, lengths
 
@@ -287,7 +303,9 @@ def _window(window_size: Window) -> tuple[int | None, int | None]:
     if window_size is None:
         return None, None
     try:
-        left, right = (-1 if side is None else operator.index(side) for side in window_size)
+        left, right = window_size
+        left = -1 if left is None else operator.index(left)
+        right = -1 if right is None else operator.index(right)
     except (TypeError, ValueError):
         raise TypeError(f"window_size must be (left, right), ints or None, not {window_size!r}") from None
     if left < -1 or right < -1:

@@ -2,6 +2,22 @@
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether torch is recording the ops on x, so that x may have no values, and a bare launch would be missed.
+
+    It does so in a compiler, through a tensor subclass, or in a dispatch mode of its own such as make_fx's or
+    selective checkpointing's. A user's mode is left to see what an eager call does.
+    """
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN:
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        type(mode).__module__.startswith("torch.") for mode in _get_current_dispatch_mode_stack()
+    )
 
 
 def known(condition: bool) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from functools import lru_cache
+from functools import cache
 
 import torch
 
@@ -91,7 +91,7 @@ def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = 
     return _spec(kind, arch, problem.q.dtype, q_shape[-1], v_shape[-1], mask, flags)
 
 
-@lru_cache(maxsize=1024)
+@cache
 def _spec(
     kind: Pass, arch: str, dtype: torch.dtype, qk_dim: int, v_dim: int, mask: Mask, flags: tuple[bool, ...]
 ) -> KernelSpec:

@@ -1,5 +1,6 @@
 """Calls the kernels: allocates what they write, and lays out their arguments. No buffer is cleared here."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warploom.interface.dispatch import spec_for
-from warploom.interface.layouts import batched, overlap, readable, writable
+from warploom.interface.layouts import allocate, batched, overlap, readable, writable
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target
 from warploom.kernels.spec import ROW_STATE, KernelSpec, most_blocks, plan_ints
@@ -34,10 +35,10 @@ def forward(
     q, spec = problem.q, spec_for("forward", problem, target.arch)
     out = writable(buffer, q, problem.out_shape, (q, problem.k, problem.v))
     if lse is None or any(overlap(lse, x) for x in (q, problem.k, problem.v, out)):
-        lse = torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
+        lse = allocate(problem.lse_shape, torch.float32, q.device)
     precision: tuple[Tensor, ...] = ()
     if spec.precise:
-        row_state = torch.empty((len(ROW_STATE), *_by_head(lse).shape), dtype=torch.float32, device=q.device)
+        row_state = allocate((len(ROW_STATE), *_by_head(lse).shape), torch.float32, q.device)
         precision = writable(None, q, problem.out_shape, ()), row_state
     plan = None if spec.static_schedule else _plan(spec, problem, q, spec.config.tile_q)
     target.function(spec)(*_call(problem, target, batched(out), lse, precision), plan)
@@ -59,12 +60,10 @@ def backward(
     spec = spec_for("backward", problem, target.arch, deterministic)
     inputs = q, k, v, out, d_out
     dq, dk, dv = (writable(buffer, x, x.shape, inputs) for buffer, x in zip(buffers, (q, k, v), strict=True))
-    sink_terms = (
-        None if sink is None else torch.empty(problem.lse_shape, dtype=torch.float32, device=q.device)
-    )
+    sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, q.device)
     target.function(spec)(
-        *_call(problem, target, readable(out.to(q.dtype)), lse.float(), precision),
-        readable(d_out.to(q.dtype)),
+        *_call(problem, target, readable(_cast(out, q.dtype)), _cast(lse, torch.float32), precision),
+        readable(_cast(d_out, q.dtype)),
         *map(batched, (dq, dk, dv)),
         *(
             _absent(q.device, torch.float32, 3) if x is None else _by_head(x.float())
@@ -89,18 +88,18 @@ def _scratch(spec: KernelSpec, problem: Problem) -> tuple[Tensor | None, ...]:
     q, tile_q, tile_k = problem.q, spec.config.tile_q, spec.config.tile_k
     blocks = q.shape[-2], _scratch_blocks(spec, problem.batch, q.shape)
     return (
-        torch.empty((*blocks, spec.statistics * tile_q), dtype=torch.float32, device=q.device),
-        torch.empty((*blocks, tile_q * spec.qk_dim), dtype=torch.float32, device=q.device),
-        torch.empty(blocks, dtype=torch.int32, device=q.device) if spec.deterministic else None,
-        torch.empty((*blocks, tile_q), dtype=torch.float32, device=q.device) if spec.corrects_dq else None,
+        allocate((*blocks, spec.statistics * tile_q), torch.float32, q.device),
+        allocate((*blocks, tile_q * spec.qk_dim), torch.float32, q.device),
+        allocate(blocks, torch.int32, q.device) if spec.deterministic else None,
+        allocate((*blocks, tile_q), torch.float32, q.device) if spec.corrects_dq else None,
         _plan(spec, problem, q, tile_q) if spec.ragged else None,
         _plan(spec, problem, problem.k, tile_k),
     )
 
 
 def _plan(spec: KernelSpec, problem: Problem, own: Tensor, tile: int) -> Tensor:
-    blocks = most_blocks(own.shape[:-2].numel(), problem.batch, tile) if spec.ragged else 0
-    return torch.empty(plan_ints(blocks), dtype=torch.int32, device=own.device)
+    blocks = most_blocks(math.prod(tuple(own.shape)[:-2]), problem.batch, tile) if spec.ragged else 0
+    return allocate((plan_ints(blocks),), torch.int32, own.device)
 
 
 def _call(
@@ -109,10 +108,10 @@ def _call(
     """The arguments that both passes start with."""
     q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
     device, slopes, sink = q.device, problem.alibi_slopes, problem.sink
-    lengths: tuple[Tensor | None, ...] = _DENSE
+    lengths: Sequence[Tensor | None] = _DENSE
     if problem.ragged:
         absent = _absent(device, torch.int32, 1)
-        lengths = tuple(absent if x is None else x for x in (*problem.q_lengths, *problem.k_lengths))
+        lengths = [absent if x is None else x for x in problem.q_lengths + problem.k_lengths]
     everything = q.shape[1] + k.shape[1]
     return (
         q,
@@ -133,12 +132,16 @@ def _call(
     )
 
 
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # `to` is slow even when it does nothing
+
+
 def _by_head(rows: Tensor) -> Tensor:
     """A value for each row, as (batch, heads, length)."""
-    return rows if rows.ndim == 3 else rows.unsqueeze(0)
+    return rows if rows.ndim == 3 else rows[None]
 
 
 @cache
 def _absent(device: torch.device, dtype: torch.dtype, rank: int) -> Tensor:
     """An empty tensor tells a kernel that an optional argument was not given."""
-    return torch.empty((0,) * rank, dtype=dtype, device=device)
+    return allocate((0,) * rank, dtype, device)

@@ -26,14 +26,18 @@ def readable(x: Tensor) -> Tensor:
 
 
 def batched(x: Tensor) -> Tensor:
-    return x if x.ndim == 4 else x.unsqueeze(0)
+    return x if x.ndim == 4 else x[None]
 
 
 def writable(buffer: Tensor | None, like: Tensor, shape: tuple[int, ...], others: Iterable[Tensor]) -> Tensor:
     """The caller's buffer if a kernel can write it while it uses `others`, or else a new tensor."""
     if buffer is not None and is_mappable(buffer) and not any(overlap(buffer, other) for other in others):
         return buffer
-    return torch.empty(shape, dtype=like.dtype, device=like.device)
+    return allocate(shape, like.dtype, like.device)
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(size=shape, dtype=dtype, device=device)  # torch parses a named size much faster
 
 
 def deliver(result: Tensor, buffer: Tensor | None) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, launch, reference
+from warploom.interface import dispatch, launch, ops, reference
 from warploom.interface.autograd import wants_determinism
-from warploom.interface.checks import check_buffer, check_flag, check_float, problem_for
+from warploom.interface.checks import check_buffer, check_flag, check_upstream, problem_for
+from warploom.interface.conditions import is_traced
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem
 
@@ -21,12 +22,14 @@ def flash_attn_forward(
     if out is not None:
         check_buffer("out", out, problem.out_shape, problem.out_dtype, q)
     if lse is not None:
-        check_buffer("lse", lse, problem.lse_shape, torch.promote_types(problem.out_dtype, torch.float32), q)
-    target = dispatch.route(problem)
-    results = (
-        reference.attention(problem, True) if target is None else launch.forward(problem, target, out, lse)
-    )
-    assert results[1] is not None
+        check_buffer("lse", lse, problem.lse_shape, problem.lse_dtype, q)
+    results: tuple[Any, ...]
+    if is_traced(q):
+        results = ops.forward(problem)
+    elif (target := dispatch.route(problem)) is None:
+        results = reference.attention(problem, True)
+    else:
+        results = launch.forward(problem, target, out, lse)
     return deliver(results[0], out), deliver(results[1], lse)
 
 
@@ -53,11 +56,13 @@ def flash_attn_backward(
     """
     problem, buffers = problem_for("flash_attn_backward", q, k, v, options), launch.Buffers(dq, dk, dv)
     _check_backward(problem, out, lse, d_out, d_lse, buffers)
-    ordered = wants_determinism(check_flag("deterministic", deterministic))
-    target = dispatch.route(problem)
-    if target is None:
+    deterministic = check_flag("deterministic", deterministic)
+    if is_traced(q):
+        *gradients, d_sink = ops.backward(problem, out, lse, d_out, d_lse, deterministic)
+    elif (target := dispatch.route(problem)) is None:
         *gradients, d_sink = reference.backward(problem, out, lse, d_out, d_lse)
     else:
+        ordered = wants_determinism(deterministic)
         *gradients, d_sink = launch.backward(problem, target, out, lse, d_out, d_lse, ordered, buffers)
     delivered = tuple(map(deliver, gradients, buffers))
     return delivered if d_sink is None else (*delivered, d_sink)
@@ -69,13 +74,7 @@ def _check_backward(
     q = problem.q
     if problem.precise:
         raise ValueError("precise=True needs more of the forward than out and lse: use it through autograd")
-    if problem.fp8:
-        raise ValueError(f"k is {problem.k.dtype}, and FP8 attention has no backward")
-    check_float("out", out, problem.out_shape, q)
-    check_float("d_out", d_out, problem.out_shape, q)
-    check_float("lse", lse, problem.lse_shape, q)
-    if d_lse is not None:
-        check_float("d_lse", d_lse, problem.lse_shape, q)
+    check_upstream(problem, out, lse, d_out, d_lse)
     for name, buffer, x in zip(buffers._fields, buffers, (q, problem.k, problem.v), strict=True):
         if buffer is not None:
             check_buffer(name, buffer, x.shape, x.dtype, q)

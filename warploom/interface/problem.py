@@ -70,16 +70,30 @@ class Problem(NamedTuple):
 
     @property
     def ragged(self) -> bool:
-        return self.q_lengths.ragged or self.k_lengths.ragged
+        (q_offsets, q_used), (k_offsets, k_used) = self.q_lengths, self.k_lengths
+        return not (q_offsets is None and q_used is None and k_offsets is None and k_used is None)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:-1], self.v.shape[-1])
+        *leading, _ = self.q.shape
+        return (*leading, self.v.shape[-1])
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
         *batch, rows, heads, _ = self.q.shape
         return (*batch, heads, rows)
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    @property
+    def needs_gradient(self) -> bool:
+        q, k, v, sink = self.q, self.k, self.v, self.sink
+        wanted = (
+            q.requires_grad or k.requires_grad or v.requires_grad or (sink is not None and sink.requires_grad)
+        )
+        return wanted and torch.is_grad_enabled()
 
     @property
     def differentiable(self) -> tuple[Tensor, ...]:

@@ -17,36 +17,40 @@ def attention(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None
     """Return out, and the LSE if it is asked for. Both are contiguous and differentiable."""
     q = problem.q
     if problem.precise:
-        return _widened(problem, return_lse)
-    with _without_autocast(q):
-        if q.is_cuda and not return_lse and (out := fused.public_sdpa(problem)) is not None:
-            return out, None
-        if torch.is_grad_enabled() and any(x.requires_grad for x in problem.differentiable):
+        out, lse = attention(_widened(problem), return_lse)
+        return out.to(q.dtype), None if lse is None else lse.to(problem.lse_dtype)
+    with without_autocast(q):
+        if q.is_cuda and not return_lse and (by_sdpa := fused.public_sdpa(problem)) is not None:
+            return by_sdpa, None
+        if problem.needs_gradient:
             out, lse = _Attention.apply(problem, *problem.differentiable)  # type: ignore[no-untyped-call]
         else:
             out, lse = _forward(problem)
-    return out, lse.to(torch.float64 if q.dtype == torch.float64 else torch.float32) if return_lse else None
+    return out, lse.to(problem.lse_dtype) if return_lse else None
 
 
-def _widened(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+def _widened(problem: Problem) -> Problem:
     """Precision the plain way: both passes in float64, or in float32 on a device that lacks it."""
-    dtype = problem.q.dtype
     wide = torch.float32 if problem.q.device.type == "mps" else torch.float64
     q, k, v = (x.to(wide) for x in (problem.q, problem.k, problem.v))
-    out, lse = attention(problem._replace(q=q, k=k, v=v, precise=False), return_lse)
-    return out.to(dtype), None if lse is None else lse.to(torch.promote_types(dtype, torch.float32))
+    return problem._replace(q=q, k=k, v=v, precise=False)
 
 
 def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     """Return dq, dk, dv and the sinks' gradient.
 
     `out` and `lse` may be merged over more keys than the problem holds. Then dk and dv are those of its
-    keys, and dq is their share.
+    keys, and dq is their share. A precise problem computes its own again, since they are rounded.
     """
     if problem.fp8:
         raise TypeError(f"k is {problem.k.dtype}, but FP8 attention has no backward")
+    if problem.precise:
+        wide = _widened(problem)
+        *gradients, d_sink = backward(wide, *_forward(wide), d_out, d_lse)
+        dq, dk, dv = (x.to(problem.q.dtype) for x in gradients)
+        return dq, dk, dv, d_sink
     upstream = Upstream(out, lse, d_out, d_lse)
-    with torch.no_grad(), _without_autocast(problem.q):
+    with torch.no_grad(), without_autocast(problem.q):
         if d_lse is not None:  # torch's kernel has no such input
             return tiled.backward(problem, locate(problem), upstream)
         if on_host(problem.q) and (piece := fused.whole(problem)):
@@ -72,7 +76,7 @@ def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
         return out, lse
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     device = x.device.type
     active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if active else nullcontext()
