@@ -10,7 +10,16 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from warploom.kernels.common.call import Call, Lengths, Options, by_rows, element_type
+from warploom.kernels.common.call import (
+    Call,
+    Lengths,
+    Options,
+    Serving,
+    by_rows,
+    cache_type,
+    element_type,
+    out_type,
+)
 from warploom.kernels.common.gradients import Gradients, Scratch, blocks_per_entry
 from warploom.kernels.spec import KernelSpec
 from warploom.native.binary import ENTRY, Binary
@@ -49,7 +58,14 @@ def _arguments(spec: KernelSpec) -> list[Any]:
     slopes = _tensor(Float32, 2, unit_stride=False) if spec.alibi else None
     options = [Float32(1), Float32(1), Int32(0), Int32(0), slopes, _tensor(Float32, 1)]
     precision = [*operands(1), _tensor(Float32, 4)] if spec.precise else [None, None]
-    call = [*operands(4), *per_row(1), *lengths, *options, Int32(1), Int32(1), *precision]
+    types = element_type(spec), cache_type(spec), cache_type(spec), out_type(spec)
+    tensors = [*(_tensor(dtype, 4, align=16) for dtype in types), *per_row(1)]
+    call = [*tensors, *lengths, *options, Int32(1), Int32(1), *precision]
+    if spec.serving:
+        table = _tensor(Int32, 2, unit_stride=False) if spec.page_rows else None
+        descales = [_tensor(Float32, 2, unit_stride=False) if spec.fp8_cache else None for _ in range(3)]
+        partials = _tensor(Float32, 5, align=16), _tensor(Float32, 4)
+        return [*call, plan(True), table, *descales, Int32(1), *partials]
     if spec.kind == "forward":
         return [*call, plan(not spec.static_schedule)]
     scratch = [_tensor(Float32, 3, align=16), _tensor(Float32, 3, align=16)]
@@ -66,11 +82,12 @@ def _launch(spec: KernelSpec, stream: CUstream, arguments: Sequence[Any]) -> Non
 
     kernels = importlib.import_module(f"warploom.kernels.{spec.family}.{spec.kind}")
     tensors = [*map(by_rows, take(4)), *take(1)]
-    call = Call._make([*tensors, Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(4)])
+    call = Call._make([*tensors, Lengths(*take(2)), Lengths(*take(2)), Options(*take(6)), *take(4), None])
     if spec.precise:
         call = call._replace(residual=by_rows(call.residual))
     if spec.kind == "forward":
-        kernels.launch(spec, call, *take(1), stream)
+        (plan,) = take(1)
+        kernels.launch(spec, call._replace(serving=Serving(*take(7))) if spec.serving else call, plan, stream)
     else:
         gradients = Gradients(*map(by_rows, take(4)), *take(2))
         scratch = Scratch._make([*take(4), blocks_per_entry(spec, call)])

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 Pass = Literal["forward", "backward"]
 Mask = Literal["full", "causal", "window"]
 
+FP8 = "float8_e4m3fn"
 PLAN_ENTRY_INTS = 8
 # What a precise forward keeps for each row.
 ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
@@ -25,7 +26,7 @@ class Config(NamedTuple):
 class KernelSpec(NamedTuple):
     kind: Pass
     arch: str  # sm90, sm100 or sm103
-    dtype: str  # bfloat16 or float16
+    dtype: str  # of q: bfloat16, float16 or FP8
     qk_dim: int  # padded: the tensors may be narrower
     v_dim: int
     config: Config
@@ -37,18 +38,48 @@ class KernelSpec(NamedTuple):
     prescale: bool = False  # scale the scores before the mask and the maximum, as an unusual scale needs
     deterministic: bool = False
     precise: bool = False
+    serving: bool = False  # a ragged forward that can split the keys. Only it has the fields below.
+    pack: int = 1  # query heads that share a tile: row r is head r % pack of position r // pack
+    page_rows: int = 0  # keys that one copy takes from a page, or 0 if there is no page table
+    fp8_cache: bool = False  # k and v are FP8
 
     @property
     def name(self) -> str:
         flags = [flag for flag in self._fields if getattr(self, flag) is True]
         dims = f"d{self.qk_dim}" + f"v{self.v_dim}" * (self.v_dim != self.qk_dim)
         tile = f"{self.config.tile_q}x{self.config.tile_k}"
+        flags += [f"pack{self.pack}"] * (self.pack > 1) + [f"page{self.page_rows}"] * (self.page_rows > 0)
         return "_".join([self.kind, self.arch, self.dtype, dims, tile, self.mask, *flags])
 
     @property
     def family(self) -> str:
         """The package that holds the architecture's kernels."""
         return "hopper" if self.arch == "sm90" else "blackwell"
+
+    @property
+    def positions(self) -> int:
+        """How many positions of a sequence a tile of queries covers."""
+        return self.config.tile_q // self.pack
+
+    @property
+    def widens_k(self) -> bool:
+        """Both operands of an MMA have the same width."""
+        return self.fp8_cache and self.dtype != FP8
+
+    @property
+    def widens_v(self) -> bool:
+        """An FP8 product on Hopper needs a second accumulator, and the widest heads leave it no registers."""
+        return self.widens_k or (self.fp8_cache and self.family == "hopper" and self.v_dim > 128)
+
+    @property
+    def transposes_v(self) -> bool:
+        """Hopper's MMA can transpose only 16-bit operands itself."""
+        return self.fp8_cache and self.family == "hopper" and not self.widens_v
+
+    @property
+    def weights_dtype(self) -> str:
+        """Of the operands of P V."""
+        return "float16" if self.widens_v else self.dtype
 
     @property
     def corrects_dq(self) -> bool:

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from warploom.kernels.spec import Config, Pass
+from warploom.kernels.spec import FP8, Config, KernelSpec, Pass
 
 MAX_HEAD_DIM = 256
 HEAD_DIM_STEP = 8  # TMA moves 16 bytes at a time
@@ -10,6 +10,7 @@ SHARED_BYTES = 227 * 1024
 TENSOR_COLUMNS = 512
 _BOOKKEEPING_BYTES = 3072  # barriers, the tile slot, row statistics
 _ELEMENT_BYTES = 2
+CONVERTED_STAGES = 2
 
 
 def padded_dim(kind: Pass, arch: str, dim: int) -> int:
@@ -50,10 +51,14 @@ def _hopper_backward(qk_dim: int, v_dim: int) -> Config:
     return Config(tile_q=128 if qk_dim + v_dim <= 128 else 64, tile_k=128, stages=2)
 
 
+def _polynomial(arch: str, qk_dim: int, v_dim: int) -> int:
+    # sm_103 has twice the special-function rate. Narrow heads leave the most exponentials for each MMA.
+    return 0 if arch != "sm100" else 8 if qk_dim + v_dim <= 128 else 4
+
+
 def _blackwell_forward(arch: str, qk_dim: int, v_dim: int) -> Config:
     """Two query tiles and the widest key tile that fit, or else one query tile."""
-    # sm_103 has twice the special-function rate. Narrow heads leave the most exponentials for each MMA.
-    polynomial = 0 if arch == "sm103" else 8 if qk_dim + v_dim <= 128 else 4
+    polynomial = _polynomial(arch, qk_dim, v_dim)
     staging, stages = 2 * 128 * 64, 3 if qk_dim + v_dim <= 128 else 2
     return next(
         Config(tile_q, tile_k, stages, polynomial)
@@ -69,3 +74,28 @@ def _blackwell_backward(qk_dim: int, v_dim: int) -> Config:
         return Config(tile_q=128, tile_k=128, stages=2)
     fixed = 128 * (qk_dim + v_dim) + 64 * v_dim + 2 * 128 * 64  # K and V, one dO, dS and the shares of dQ
     return Config(tile_q=64, tile_k=128, stages=2 if fits(fixed + 2 * 64 * qk_dim) else 1)
+
+
+def serving_config(spec: KernelSpec, short: bool) -> Config:
+    """For the spec, whatever its own config. `short` asks for the fewest rows, and keeps the key tile."""
+    if spec.family == "hopper":
+        heights, widest = (128, 64), 128 if spec.v_dim <= 128 else 64
+    else:  # the warps of a second half convert an FP8 cache instead
+        heights, widest = (128,) if spec.widens_v or spec.v_dim > 128 else (256, 128), 128
+    tile_k, tile_q = next(
+        (tile_k, tile_q)
+        for tile_k in (widest, widest // 2, widest // 4)
+        for tile_q in heights
+        if _inputs_fit(spec, Config(tile_q, tile_k, 2))
+    )
+    polynomial = _polynomial(spec.arch, spec.qk_dim, spec.v_dim)
+    deepest_first = (Config(heights[-1] if short else tile_q, tile_k, n, polynomial) for n in (4, 3, 2))
+    return next(config for config in deepest_first if _inputs_fit(spec, config))
+
+
+def _inputs_fit(spec: KernelSpec, config: Config) -> bool:
+    query = spec.qk_dim * (1 if spec.dtype == FP8 else 2)
+    loaded = (spec.qk_dim + spec.v_dim) * (1 if spec.fp8_cache else 2)
+    converted = 2 * spec.qk_dim * spec.widens_k + spec.v_dim * (2 * spec.widens_v + spec.transposes_v)
+    key = config.stages * loaded + CONVERTED_STAGES * converted
+    return config.tile_q * query + config.tile_k * key + _BOOKKEEPING_BYTES <= SHARED_BYTES

@@ -6,6 +6,7 @@
     multiply   1               q, k, v, P, O corrected    S = Q K', O += P V
     weigh      4 for each half S                          P, factors, lse
     correct    4               factors, O                 O corrected; at the end, panels of the output
+    convert    4, if needed    k, v in FP8                k, v in 16 bits
     store      1               panels                     out (TMA)
 
 A tile has two *halves* of 128 queries, so that one's softmax runs under the other's MMAs. A thread has a
@@ -25,7 +26,9 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
-from warploom.kernels.common.call import Call, Options, element_type
+from warploom.kernels.common.call import VECTOR, Call, Options, element_type, itemsize, weight_type
+from warploom.kernels.common.combine import combine_splits
+from warploom.kernels.common.inputs import Inputs, InputShapes
 from warploom.kernels.common.channel import Channel, initialise_together
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.loads import load_forward
@@ -34,14 +37,14 @@ from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.pairs import Pairs, both
 from warploom.kernels.common.plan import plan_forward
 from warploom.kernels.common.precise import make_softmax, output_part
-from warploom.kernels.common.results import Tensors, clear_if, finish_row
+from warploom.kernels.common.results import ResultRow, Tensors, clear_if, logits_of
 from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
-from warploom.kernels.common.softmax import Logits, OnlineSoftmax
-from warploom.kernels.common.tma import Stream, TileShape
+from warploom.kernels.common.softmax import OnlineSoftmax, Slope
+from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
 from warploom.kernels.spec import KernelSpec
 
-# The first warpgroup has a role for each warp, the second corrects, and the rest weigh.
+# The first warpgroup has a role for each warp, the second corrects, the next weigh, and the last may convert.
 _MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _STORE_WARP = range(4)
 _SERVE_REGISTERS, _CORRECT_REGISTERS, _WEIGH_REGISTERS = 56, 72, 192
 _SLOTS = 2
@@ -51,12 +54,12 @@ _SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, config = spec, spec.config
-        qk_panel, v_panel = tma.panel_width(spec.qk_dim), tma.panel_width(spec.v_dim)
-        self.q, self.k = (TileShape(rows, spec.qk_dim, qk_panel) for rows in (config.tile_q, config.tile_k))
-        self.v, self.out = TileShape(config.tile_k, spec.v_dim, v_panel), TileShape(LANES, v_panel, v_panel)
+        self.inputs = self.q, self.k, self.v = InputShapes.of(spec)
+        self.out = TileShape(LANES, *[tma.panel_width(spec.v_dim)] * 2)
         self.halves = config.tile_q // LANES
         self.depth = _SLOTS // self.halves  # slots for each half
-        self.warps = (2 + self.halves) * tmem.WARPS
+        self.first_converter, self.converters = (2 + self.halves) * tmem.WARPS, tmem.WARPS * spec.widens_v
+        self.warps = self.first_converter + self.converters
 
     def scores_column(self, half: Any, stage: Int32) -> Int32:
         return (half * self.depth + stage) * self.k.rows
@@ -70,14 +73,11 @@ class Pipeline(Record):
 
     def __init__(self, shapes: Shapes, tensors: Tensors, options: Options, work: Work) -> None:
         self.spec, self.shapes, self.tensors, self.options = shapes.spec, shapes, tensors, options
-        smem, dtype, stages = SmemAllocator(), element_type(self.spec), self.spec.config.stages
-        sizes = shapes.q.size, stages * shapes.k.size, stages * shapes.v.size, 2 * shapes.out.size
-        q, k, v, self.staging = (tma.allocate(smem, dtype, size) for size in sizes)
-        self.q, self.k = (
-            Stream(smem, tensors.q, shapes.q, q, 1, 1),
-            Stream(smem, tensors.k, shapes.k, k, stages, 1),
-        )
-        self.v = Stream(smem, tensors.v, shapes.v, v, stages, 1, scrub=self.spec.ragged)
+        spec, smem, dtype = self.spec, SmemAllocator(), element_type(self.spec)
+        q = tma.allocate(smem, dtype, shapes.q.size)
+        self.staging = None if spec.serving else tma.allocate(smem, dtype, 2 * shapes.out.size)
+        self.inputs = Inputs(smem, spec, shapes.inputs, tensors.sources, q, 1, shapes.converters)
+        self.q, self.k, self.v = self.inputs.operands
         self.panels = Channel(smem, 2, consumer_warps=1, producer_warps=tmem.WARPS)
         # A slot is released once P is in it and O is corrected.
         self.scores = Channel(smem, shapes.depth, consumer_warps=2 * tmem.WARPS, copies=shapes.halves)
@@ -85,12 +85,12 @@ class Pipeline(Record):
         self.factors = Channel(smem, 1, tmem.WARPS, tmem.WARPS, copies=shapes.halves)
         self.row_factors = smem.allocate_tensor(Float32, cute.make_layout((LANES, shapes.halves)))
         self.drained = Channel(smem, 1, consumer_warps=0)
-        self.tiles = Scheduler(smem, self.spec, work, shapes.warps - 1)
-        self.memory = tmem.Allocation(smem, users=shapes.warps - tmem.WARPS)
+        self.tiles = Scheduler(
+            smem, spec, work, shapes.warps - 1 - spec.serving
+        )  # serving needs no store warp
+        self.memory = tmem.Allocation(smem, users=shapes.first_converter - tmem.WARPS)
         self.channels = (
-            self.q,
-            self.k,
-            self.v,
+            *self.inputs.channels,
             self.panels,
             self.scores,
             self.outputs,
@@ -164,7 +164,7 @@ class Weigher(Record):
     def __init__(self, pipe: Pipeline, half: Int32) -> None:
         self.pipe, self.half, self.lanes = pipe, half, pipe.memory.own_lanes()
         self.slot, self.factors = pipe.scores.fork(half), pipe.factors.fork(half)
-        self.scores, self.logits = tmem.row(pipe.shapes.k.rows, half * LANES), Logits(pipe.spec, pipe.options)
+        self.scores = tmem.row(pipe.shapes.k.rows, half * LANES).packed(pipe.spec.pack)
 
     @cute.jit
     def run(self) -> None:
@@ -178,31 +178,28 @@ class Weigher(Record):
     @cute.jit
     def weigh_tile(self, tile: Tile) -> None:
         pipe, blocks = self.pipe, key_blocks(self.pipe.spec, self.pipe.options, tile)
-        softmax = make_softmax(self.logits, 1, _SLACK)
-        slope = self.logits.slope(tile.sequence, tile.head)
+        softmax = make_softmax(logits_of(pipe.spec, pipe.options, pipe.tensors, tile), 1, _SLACK)
+        slope = softmax.logits.slopes(tile.sequence, tile.head, self.scores)
         for step in cutlass.range(blocks.edges, unroll=1):
             self.step(tile, softmax, slope, blocks.edges_first(step), masked=True)
         for step in cutlass.range(blocks.edges, blocks.count, unroll=1):
             self.step(tile, softmax, slope, blocks.edges_first(step), masked=False)
-        self.send(finish_row(softmax, self.scores, 0, tile, pipe.options, pipe.tensors))
+        self.send(ResultRow(pipe.spec, pipe.tensors, tile, self.scores, 0).finish(softmax, pipe.options))
 
-    def step(
-        self, tile: Tile, softmax: OnlineSoftmax, slope: Float32 | None, block: Int32, masked: bool
-    ) -> None:
+    def step(self, tile: Tile, softmax: OnlineSoftmax, slope: Slope, block: Int32, masked: bool) -> None:
         spec, scores, first_key = self.pipe.spec, self.scores, block * self.scores.width
         address = self.lanes + self.pipe.shapes.scores_column(self.half, self.slot.stage)
         tmem.wait(self.slot)
         tmem.load(address, scores)
-        self.logits.transform(scores, slope, tile.corner_distance(spec, first_key))
+        softmax.logits.transform(scores, slope, tile.corner_distance(spec, first_key))
         if masked:
             apply_mask(scores, tile.band(spec, self.pipe.options), tile.first_row, first_key)
         softmax.raise_maximum(scores, first_key)
         self.send(softmax.decay[0])
         for index, first in enumerate(range(0, scores.width, CHUNK)):
             softmax.exponentiate(scores, range(first, first + CHUNK))
-            tmem.store(
-                address + first // 2, tmem.rounded(tmem.chunk(scores.values, index), element_type(spec))
-            )
+            weights = tmem.rounded(tmem.chunk(scores.values, index), weight_type(spec))
+            tmem.store(address + first * itemsize(weights.element_type) // 4, weights)
         tmem.finish_stores()
         tmem.release(self.slot)
         softmax.add_up(scores)
@@ -222,7 +219,7 @@ class Corrector(Record):
         self.slots, self.outputs, self.factors = map(
             pipe.each_half, (pipe.scores, pipe.outputs, pipe.factors)
         )
-        self.stager = mma.Stager(pipe.staging, pipe.shapes.out)
+        self.stager = None if pipe.spec.serving else mma.Stager(pipe.staging, pipe.shapes.out)
 
     @cute.jit
     def run(self) -> None:
@@ -251,7 +248,16 @@ class Corrector(Record):
     @cute.jit
     def finish(self, tile: Tile, half: Constexpr, has_output: Any) -> None:
         pipe, factor = self.pipe, self.receive(half, has_output)
-        unused = ~has_output | (tile.first_row + half * LANES + tmem.own_lane() >= tile.length)
+        row = ResultRow(
+            pipe.spec, pipe.tensors, tile, tmem.row(CHUNK, half * LANES).packed(pipe.spec.pack), 0
+        )
+        unused = ~(has_output & row.used)
+        if cutlass.const_expr(pipe.spec.serving):
+            for column in cutlass.range(0, pipe.spec.v_dim, CHUNK, unroll=1):
+                values = self.scaled(half, column, factor).values
+                clear_if(unused, values)
+                row.store(values, column, VECTOR)
+                cute.arch.sync_warp()  # the next load needs all lanes
         for part in cutlass.range_constexpr(len(pipe.tensors.outputs)):
             for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
                 self.stage_panel(half, part, column, factor, unused)
@@ -317,26 +323,31 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
         if warp == _MULTIPLY_WARP:
             Multiplier(pipe).run()
         elif warp == _LOAD_WARP:
-            load_forward(pipe.tiles, options, pipe.q, pipe.k, pipe.v)
+            load_forward(pipe.tiles, options, *pipe.inputs.loaded)
         elif warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         else:
-            store(pipe)
+            if cutlass.const_expr(not pipe.spec.serving):
+                store(pipe)
     elif warp < 2 * tmem.WARPS:
         cute.arch.setmaxregister_decrease(_CORRECT_REGISTERS)
         Corrector(pipe).run()
-    else:
+    elif warp < shapes.first_converter:
         cute.arch.setmaxregister_increase(_WEIGH_REGISTERS)
         Weigher(pipe, quotient(warp, tmem.WARPS) - 2).run()
+    else:
+        if cutlass.const_expr(shapes.converters > 0):
+            pipe.inputs.convert(pipe.tiles, options, warp - shapes.first_converter)
 
 
 def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
     shapes, work = Shapes(spec), Work.of(spec, call, plan)
     plan_forward(spec, call, plan, stream)
-    forward(shapes, Tensors.of(call, shapes.q, shapes.k, shapes.v, shapes.out), call.options, work).launch(
+    forward(shapes, Tensors.of(spec, call, shapes.inputs, shapes.out), call.options, work).launch(
         grid=work.grid(spec, call.sm_count),
         block=[shapes.warps * WARP_SIZE, 1, 1],
         min_blocks_per_mp=1,
         stream=stream,
         use_pdl=not spec.static_schedule,
     )
+    combine_splits(spec, call, stream)

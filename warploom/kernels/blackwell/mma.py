@@ -8,23 +8,24 @@ from cutlass import BFloat16, Int32, cute
 from warploom.kernels.blackwell import tmem
 from warploom.kernels.common.call import VECTOR
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.operand import DEPTH, Operand
+from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import Record, at_caller, elements, hoist, variables
 
 _DESCRIPTOR_VERSION = 1
+_KINDS = {1: "f8f6f4", 2: "f16"}  # by the size of an element. Type 0 is e4m3 in one, and fp16 in the other.
 _ELECT = ".reg .pred elected; elect.sync _|elected, -1;"
 
 
 class InTensorMemory(NamedTuple):
-    """A 16-bit matrix of 128 rows, in runs of `run` columns that each start where their fp32 source did."""
+    """A rounded matrix of 128 rows, in runs of `run` columns that each start where their fp32 source did."""
 
     column: Int32
     run: int
 
-    def offset(self, step: int) -> int:
-        whole, rest = divmod(step * DEPTH, self.run)
-        return whole * self.run + rest // 2
+    def offset(self, step: int, like: TileShape) -> int:
+        whole, rest = divmod(step * like.depth, self.run)
+        return whole * self.run + rest * like.itemsize // 4
 
 
 def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand) -> int:
@@ -63,9 +64,12 @@ class Issuer(Record):
         for step, find_b in enumerate(b.walk("b", " {$r2}", _DESCRIPTOR_VERSION)):
             if isinstance(a, Operand):
                 lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
-            source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.offset(step)}]"
+            source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.offset(step, b.shape)}]"
             operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b):#x}, {1 if step else 'keep'}"
-            lines += [find_b, f"@elected tcgen05.mma.cta_group::1.kind::f16 {operands};"]
+            lines += [
+                find_b,
+                f"@elected tcgen05.mma.cta_group::1.kind::{_KINDS[b.shape.itemsize]} {operands};",
+            ]
         starts = self._base + column, a.start if isinstance(a, Operand) else self._base + a.column, b.start
         arguments = [*(start + self._zero[0] for start in starts), Int32(accumulate)]
         cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=arguments)

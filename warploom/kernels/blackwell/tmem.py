@@ -114,7 +114,7 @@ def load(address: Int32, *fragments: Fragment) -> None:
 
 @at_caller
 def store(address: Int32, values: cute.Tensor) -> None:
-    """Start a store. 16-bit values go two to a column, as an MMA wants them."""
+    """Start a store. Narrow values share a column, as an MMA wants them."""
     words = elements(cute.recast_tensor(values, Int32))
     registers = ", ".join(f"{{$r{number + 1}}}" for number in range(len(words)))
     _ptx(f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [{{$r0}}], {{ {registers} }};", address, *words)

@@ -2,24 +2,43 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 
 from warploom.kernels.common.tracing import least, select
-from warploom.kernels.spec import KernelSpec
+from warploom.kernels.spec import FP8, KernelSpec
 
-VECTOR = 8  # 16-bit elements in 16 bytes
+VECTOR_BYTES = 16
+VECTOR = VECTOR_BYTES // 2  # of 16-bit elements
+_TYPES = {"bfloat16": BFloat16, "float16": Float16, FP8: Float8E4M3FN}
 
 
 def element_type(spec: KernelSpec) -> Any:
-    return {"bfloat16": BFloat16, "float16": Float16}[spec.dtype]
+    return _TYPES[spec.dtype]
+
+
+def cache_type(spec: KernelSpec) -> Any:
+    return _TYPES[FP8 if spec.fp8_cache else spec.dtype]
+
+
+def weight_type(spec: KernelSpec) -> Any:
+    return _TYPES[spec.weights_dtype]
+
+
+def out_type(spec: KernelSpec) -> Any:
+    return BFloat16 if spec.dtype == FP8 else element_type(spec)
+
+
+def itemsize(dtype: Any) -> int:
+    return dtype.width // 8
 
 
 def by_rows(tensor: cute.Tensor) -> cute.Tensor:
     """View (batch, length, heads, dim) as (length, dim, heads, batch). The host has checked alignment."""
+    vector = VECTOR_BYTES // itemsize(tensor.element_type)
 
     def stride(axis: int) -> Int64:
         # The stride of an axis of one element can be anything.
-        return cute.assume(select(tensor.shape[axis] == 1, VECTOR, Int64(tensor.stride[axis])), divby=VECTOR)
+        return cute.assume(select(tensor.shape[axis] == 1, vector, Int64(tensor.stride[axis])), divby=vector)
 
     batch, length, heads, dim = tensor.shape
     layout = cute.make_layout((length, dim, heads, batch), stride=(stride(1), 1, stride(2), stride(0)))
@@ -47,6 +66,18 @@ class Options(NamedTuple):
     sinks: cute.Tensor  # (heads,), or empty
 
 
+class Serving(NamedTuple):
+    page_table: (
+        cute.Tensor | None
+    )  # (batch, pages). Then k and v have a page in each entry of their batch axis.
+    q_descale: cute.Tensor | None  # if the cache is FP8: (batch, key heads), or empty for 1
+    k_descale: cute.Tensor | None
+    v_descale: cute.Tensor | None
+    splits: Int32
+    partial_out: cute.Tensor  # fp32 (splits, batch, length, heads, dim). Unused if there is one split.
+    partial_lse: cute.Tensor  # (splits, batch, heads, length)
+
+
 class Call(NamedTuple):
     """q, k, v and out are viewed `by_rows`. The LSE is (batch, heads, length)."""
 
@@ -62,3 +93,4 @@ class Call(NamedTuple):
     sm_count: Int32
     residual: cute.Tensor | None  # if precise: what rounding took from out, viewed like it
     row_state: cute.Tensor | None  # if precise: (ROW_STATE, batch, heads, length)
+    serving: Serving | None

@@ -1,7 +1,8 @@
 """One thread's share of a tile of fp32 values, by rows and columns, whatever MMA made it."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from cutlass import Float32, Int32, cute
 
@@ -26,6 +27,16 @@ class Fragment(Record):
         self.first_row, self.first_column = first_row, first_column  # of this thread, in the tile
         self.row_offsets, self.height, self.width = row_offsets, len(row_offsets), cute.size(layout, mode=[1])
         self.run, self.lanes = run, lanes
+        self.head_offsets: Sequence[Int32] = (0,) * self.height
+
+    def packed(self, pack: int) -> Self:
+        """The same values in a tile where `pack` heads take turns along the rows. Its rows count positions."""
+        if pack == 1:
+            return self
+        twin, rows = copy.copy(self), [self.first_row + offset for offset in self.row_offsets]
+        twin.first_row, twin.row_offsets = 0, [quotient(row, pack) for row in rows]
+        twin.head_offsets = [row - quotient(row, pack) * pack for row in rows]
+        return twin
 
     def __getitem__(self, position: tuple[int, int]) -> Float32:
         return self._grid[position]

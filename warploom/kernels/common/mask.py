@@ -33,6 +33,11 @@ class Blocks(NamedTuple):
         block = self.interior_first - 1 - step
         return select(block < self.first, block + self.count, block)
 
+    def share(self, index: Integer, shares: Integer) -> Self:
+        """One of `shares` runs of nearly equal length. It may be empty."""
+        first, end = (self.first + quotient(self.count * n, shares) for n in (index, index + 1))
+        return type(self)(first, *(greatest(least(n, end), first) for n in self[1:3]), end)
+
 
 class Band(NamedTuple):
     """Row i sees column j when `i + lower <= j <= i + upper`. None is no bound, and costs no code."""

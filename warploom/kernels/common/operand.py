@@ -4,11 +4,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32, cute
 
-from warploom.kernels.common.call import VECTOR
 from warploom.kernels.common.tma import TileShape
 
-DEPTH = 16  # of K, in one MMA
-_SWIZZLE_MODES = {64: 1, 32: 2}  # by the panel's width
+_SWIZZLE_MODES = {128: 1, 64: 2}  # by the bytes in a row of a panel
 
 
 class Operand(NamedTuple):
@@ -32,10 +30,10 @@ class Operand(NamedTuple):
 
     def part(self, rows: int, index: Int32) -> "Operand":
         step = self.shape.offset(0, rows) if self.is_transposed else self.shape.offset(rows, 0)
-        return self._replace(start=self.start + index * (step // VECTOR), rows=rows)
+        return self._replace(start=self.start + index * (step // self.shape.vector), rows=rows)
 
     def stage(self, index: Int32) -> "Operand":
-        return self._replace(start=self.start + index * (self.shape.size // VECTOR))
+        return self._replace(start=self.start + index * (self.shape.size // self.shape.vector))
 
     def hoisted(self) -> "Operand":
         """Hide where the descriptor came from, or ptxas would work it out again in every turn of a loop."""
@@ -47,8 +45,13 @@ class Operand(NamedTuple):
         Stepping the low half in place is the one form that ptxas turns into a single instruction. It needs
         the registers `low` and `high`.
         """
-        high = self.shape.offset(8, 0) // VECTOR | _SWIZZLE_MODES[self.shape.panel] << 30 | version << 14
+        shape = self.shape
+        high = (
+            shape.offset(8, 0) // shape.vector
+            | _SWIZZLE_MODES[shape.panel * shape.itemsize] << 30
+            | version << 14
+        )
         return [f"mov.b64 {name}, {{{start}, {high}}};"] + [
             f"mov.b64 {{low, high}}, {name}; add.s32 low, low, {step}; mov.b64 {name}, {{low, high}};"
-            for step in self.shape.descriptor_steps(self.is_transposed, DEPTH)
+            for step in shape.descriptor_steps(self.is_transposed)
         ]

@@ -222,9 +222,11 @@ def launch_planner(
 
 
 def sides(call: Call) -> tuple[Side, Side]:
-    return Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, call.k.shape[0])
+    table = call.serving and call.serving.page_table
+    keys = call.k.shape[0] if table is None else call.k.shape[0] * table.shape[1]
+    return Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, keys)
 
 
 def plan_forward(spec: KernelSpec, call: Call, ints: cute.Tensor | None, stream: CUstream) -> None:
     if not spec.static_schedule:
-        launch_planner(*sides(call), call.batch, ints, spec.config.tile_q, stream)
+        launch_planner(*sides(call), call.batch, ints, spec.positions, stream)

@@ -11,10 +11,10 @@ from warploom.kernels.common.call import element_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.pairs import both, exp2
-from warploom.kernels.common.softmax import LN_2, LOWEST, Logits, OnlineSoftmax, combine_all
+from warploom.kernels.common.softmax import FP8_SLACK, LN_2, LOWEST, Logits, OnlineSoftmax, combine_all
 from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import Record, at_caller, elements, greatest, select, variables
-from warploom.kernels.spec import KernelSpec
+from warploom.kernels.spec import FP8, KernelSpec
 
 _SWIZZLE_ROWS = 8
 
@@ -76,6 +76,7 @@ class PreciseSoftmax(OnlineSoftmax):
 def make_softmax(logits: Logits, rows: int, slack: float = 0.0) -> OnlineSoftmax:
     if logits.spec.precise:
         return PreciseSoftmax(logits, rows)
+    slack = min(slack, FP8_SLACK) if logits.spec.weights_dtype == FP8 else slack
     return OnlineSoftmax(logits, rows, slack, logits.spec.config.polynomial)
 
 

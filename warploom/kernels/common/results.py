@@ -6,41 +6,109 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from warploom.kernels.common.call import Call, Options, batch_entry
+from warploom.kernels.common.call import Call, Options, Serving, batch_entry, itemsize
 from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.inputs import InputShapes, Sources
 from warploom.kernels.common.schedule import Tile
-from warploom.kernels.common.softmax import OnlineSoftmax, sink_of
+from warploom.kernels.common.softmax import Logits, OnlineSoftmax, optional, sink_of
 from warploom.kernels.common.tma import Mapped, TileShape
-from warploom.kernels.common.tracing import select
+from warploom.kernels.common.tracing import Record, select
+from warploom.kernels.spec import KernelSpec
 
 
 class Tensors(NamedTuple):
-    q: Mapped
-    k: Mapped
-    v: Mapped
-    outputs: tuple[Mapped, ...]  # the output, and if precise its residual
+    sources: Sources
+    outputs: tuple[Mapped, ...]  # for TMA: the output, and if precise its residual. Serving has neither.
+    out: cute.Tensor | None  # for serving, whose threads write their own rows
     lse: cute.Tensor
     row_state: cute.Tensor | None
+    serving: Serving | None
 
     @staticmethod
-    def of(call: Call, q: TileShape, k: TileShape, v: TileShape, out: TileShape) -> "Tensors":
+    def of(spec: KernelSpec, call: Call, inputs: InputShapes, out: TileShape) -> "Tensors":
+        sources = Sources.of(spec, call, inputs)
+        if spec.serving:
+            return Tensors(sources, (), call.out, call.lse, None, call.serving)
         outputs = tuple(Mapped.of(x, out, store=True) for x in (call.out, call.residual) if x is not None)
-        sources = Mapped.of(call.q, q), Mapped.of(call.k, k), Mapped.of(call.v, v)
-        return Tensors(*sources, outputs, call.lse, call.row_state)
+        return Tensors(sources, outputs, None, call.lse, call.row_state, None)
 
 
-def finish_row(
-    softmax: OnlineSoftmax, like: Fragment, index: int, tile: Tile, options: Options, tensors: Tensors
-) -> Float32:
-    """Write the LSE of one of the thread's rows. Returns what to multiply its output by."""
-    factor, lse, state = softmax.finish(like, index, sink_of(options, tile.head))
-    row = tile.first_row + like.first_row + like.row_offsets[index]
-    at = batch_entry(tensors.lse.shape[0], tile.sequence), tile.head, tile.start + row
-    writes = (row < tile.span) & (like.first_column == 0)
-    _store_if(writes, tensors.lse, at, select(row < tile.length, lse, -math.inf))
-    for field, value in enumerate(state):
-        _store_if(writes, tensors.row_state, (field, *at), value)
-    return factor
+def _descale(tensor: cute.Tensor, tile: Tile) -> Float32:
+    return optional(tensor, (tile.sequence, tile.other_head), 1.0)
+
+
+def logits_of(spec: KernelSpec, options: Options, tensors: Tensors, tile: Tile) -> Logits:
+    if spec.fp8_cache:
+        descale = _descale(tensors.serving.q_descale, tile) * _descale(tensors.serving.k_descale, tile)
+        options = options._replace(scale=options.scale * descale)
+    return Logits(spec, options)
+
+
+class ResultRow(Record):
+    """Where one of a thread's rows goes."""
+
+    def __init__(self, spec: KernelSpec, tensors: Tensors, tile: Tile, like: Fragment, index: int) -> None:
+        self._spec, self._tensors, self._tile, self._like, self._index = spec, tensors, tile, like, index
+        position = like.first_row + like.row_offsets[index]
+        row = tile.first_row + position
+        self.used, self._exists = row < tile.length, row < tile.span
+        if spec.config.tile_q % spec.pack:
+            self._exists &= position < spec.positions
+        self._entry = batch_entry(tensors.lse.shape[0], tile.sequence)
+        self._head, self._row = tile.head + like.head_offsets[index], tile.start + row
+
+    def finish(self, softmax: OnlineSoftmax, options: Options) -> Float32:
+        """Write the LSE. Returns what to multiply the output by."""
+        tensors, tile, sink = self._tensors, self._tile, sink_of(options, self._head)
+        if self._spec.serving:
+            sink = select(tile.split == 0, sink, -math.inf)
+        factor, lse, state = softmax.finish(self._like, self._index, sink)
+        at, lse = (self._entry, self._head, self._row), select(self.used, lse, -math.inf)
+        writes = self._exists & (self._like.first_column == 0)
+        if self._spec.serving:
+            _store_if(writes & (tile.splits > 1), tensors.serving.partial_lse, (tile.split, *at), lse)
+            writes &= tile.splits == 1
+        _store_if(writes, tensors.lse, at, lse)
+        for field, value in enumerate(state):
+            _store_if(writes, tensors.row_state, (field, *at), value)
+        if self._spec.fp8_cache:
+            return select(factor == 0.0, 0.0, factor * _descale(tensors.serving.v_descale, tile))
+        return factor
+
+    @cute.jit
+    def store(self, values: cute.Tensor, first_column: Int32, run: cutlass.Constexpr) -> None:
+        """For serving. The values are runs of adjacent columns, which alternate with other lanes' runs."""
+        if self._exists:
+            if self._tile.splits == 1:
+                target = self._tensors.out[self._row, None, self._head, self._entry]
+                self._store_runs(values, target, first_column, run)
+            else:
+                at = self._tile.split, self._entry, self._row, self._head, None
+                self._store_runs(values, self._tensors.serving.partial_out[at], first_column, run)
+
+    def _store_runs(self, values: cute.Tensor, target: cute.Tensor, first_column: Int32, run: int) -> None:
+        for first in range(0, cute.size(values), run):
+            piece = cute.make_rmem_tensor(run, Float32)
+            for index in range(run):
+                piece[index] = values[first + index]
+            store_run(piece, target, first_column + first * self._like.lanes)
+
+
+def run_of(row: cute.Tensor, column: Int32, count: int) -> cute.Tensor:
+    """Adjacent elements, from a multiple of their count."""
+    alignment = min(count * itemsize(row.element_type), 16)
+    address = (row.iterator + column).toint()
+    pointer = cute.make_ptr(row.element_type, address, cutlass.AddressSpace.gmem, assumed_align=alignment)
+    return cute.make_tensor(pointer, cute.make_layout(count))
+
+
+@cute.jit
+def store_run(values: cute.Tensor, row: cute.Tensor, column: Int32) -> None:
+    """Round and write, unless the columns are padding."""
+    rounded = cute.make_rmem_tensor(values.shape, row.element_type)
+    rounded.store(values.load().to(row.element_type))
+    if column < cute.size(row):
+        cute.autovec_copy(rounded, run_of(row, column, cute.size(values)))
 
 
 @cute.jit

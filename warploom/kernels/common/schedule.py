@@ -26,17 +26,21 @@ class Work(NamedTuple):
     """The sizes of a launch. The *own* side is the one that is cut into tiles."""
 
     batch: Int32
-    heads: Int32  # of the own side
+    heads: Int32  # of the own side. When serving, each split of each pack counts as a head.
     group: Int32  # query heads for each key head
     rows: Int32
     other_rows: Int32
     plan: cute.Tensor | None
+    splits: Int32 | None
 
     @staticmethod
     def of(spec: KernelSpec, call: Call, plan: cute.Tensor | None) -> "Work":
         own, other = (call.q, call.k) if spec.kind == "forward" else (call.k, call.q)
-        group = quotient(call.q.shape[2], call.k.shape[2])
-        return Work(call.batch, own.shape[2], group, own.shape[0], other.shape[0], plan)
+        heads, group = own.shape[2], quotient(call.q.shape[2], call.k.shape[2])
+        splits = call.serving.splits if spec.serving else None
+        if spec.serving:
+            heads, group = (quotient(count, spec.pack) * splits for count in (heads, group))
+        return Work(call.batch, heads, group, own.shape[0], other.shape[0], plan, splits)
 
     def grid(self, spec: KernelSpec, sm_count: Int32) -> list[Any]:
         blocks = (
@@ -49,7 +53,7 @@ class Tile(NamedTuple):
     """A block of the own side's rows, for one head. The other fields are those of its sequence's `Entry`."""
 
     first_row: Int32  # negative when no tile is left
-    head: Int32
+    head: Int32  # the first, if heads are packed
     other_head: Int32  # the key head, or the first of the query heads
     sequence: Int32
     start: Int32
@@ -57,6 +61,8 @@ class Tile(NamedTuple):
     span: Int32
     other_start: Int32
     other_length: Int32
+    split: Int32 = 0  # which share of the keys it takes
+    splits: Int32 = 1
 
     @property
     def exists(self) -> Any:
@@ -85,11 +91,12 @@ class Tile(NamedTuple):
 
 
 def key_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
-    return tile.band(spec, options).blocks(tile.first_row, spec.config.tile_q, spec.config.tile_k)
+    blocks = tile.band(spec, options).blocks(tile.first_row, spec.positions, spec.config.tile_k)
+    return blocks.share(tile.split, tile.splits) if spec.serving else blocks
 
 
 def own_tile(spec: KernelSpec) -> int:
-    return spec.config.tile_q if spec.kind == "forward" else spec.config.tile_k
+    return spec.positions if spec.kind == "forward" else spec.config.tile_k
 
 
 def section_heads(spec: KernelSpec, other_length: Integer, group: Integer) -> Integer:
@@ -185,7 +192,11 @@ class Scheduler(Channel):
         head = head if spec.ragged else head - sequence * work.heads
         other_head = quotient(head, work.group) if spec.kind == "forward" else head * work.group
         rows = entry.start, entry.length, entry.span, entry.other_start, entry.other_length
-        return Tile(block * own_tile(spec), head, other_head, sequence, *rows)
+        tile = Tile(block * own_tile(spec), head, other_head, sequence, *rows)
+        if not spec.serving:
+            return tile
+        pack = quotient(head, work.splits)
+        return tile._replace(head=pack * spec.pack, split=head - pack * work.splits, splits=work.splits)
 
 
 def query_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:

@@ -11,14 +11,20 @@ from cutlass import Float32, Int32, cute
 from warploom.kernels.common.call import Options
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.pairs import Pair, Pairs, both, exp2
-from warploom.kernels.common.tracing import Record, elements, select, variables
-from warploom.kernels.spec import KernelSpec
+from warploom.kernels.common.tracing import Record, elements, pin, select, variables
+from warploom.kernels.spec import FP8, KernelSpec
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
 LOWEST = -3.4028234663852886e38
 # The backward's statistics of a query. The shift is its LSE, or if precise what that adds to the maximum.
 SHIFT, DELTA, MAXIMUM = range(3)
+# FP8 weights are 2^8 times too large, which keeps the small ones from rounding to 0. The largest e4m3 value
+# is 2^8.8, so the maximum may lag by little.
+FP8_BOOST, FP8_SLACK = 8.0, 0.75
+_LEAST_FACTOR = 1e-30  # as good as 0, but it leaves -inf as it is
+
+Slope = Float32 | tuple[Float32, ...] | None  # for all of a thread's rows, or for each
 
 
 def _rounded_product(a: Float32, b: Float32) -> Float32:
@@ -29,6 +35,13 @@ def _rounded_product(a: Float32, b: Float32) -> Float32:
         read_only_args=[a, b],
         has_side_effects=False,
     )
+
+
+@cute.jit
+def _negate_if(condition: Any, values: cute.Tensor) -> None:
+    if condition:
+        values.store(-values.load())
+        pin(values)  # or else the branch would become a select for each value
 
 
 class Logits(Record):
@@ -42,29 +55,41 @@ class Logits(Record):
         self._to_tanh = options.scale / options.softcap if spec.softcap else None
         self._to_logit = (options.softcap if spec.softcap else options.scale) * LOG2_E
         self.factor = None if spec.prescale or spec.alibi else self._to_logit
+        # A descale is on the device, so the host cannot choose `prescale` by its sign.
+        self._checks_sign = spec.fp8_cache and self.factor is not None and not spec.softcap
+        if self._checks_sign:
+            self.factor = cute.arch.fmax(cute.math.abs(self._to_logit), _LEAST_FACTOR, nan=True)
 
     def slope(self, sequence: Int32, head: Int32) -> Float32 | None:
         return self._options.slopes[sequence, head] * -LOG2_E if self.spec.alibi else None
+
+    def slopes(self, sequence: Int32, first_head: Int32, like: Fragment) -> Slope:
+        if not self.spec.alibi:
+            return None
+        return tuple(self.slope(sequence, first_head + offset) for offset in like.head_offsets)
 
     def cap(self, scores: Fragment) -> None:
         if self.spec.softcap:
             for at in scores.positions():
                 scores[at] = cute.math.tanh(scores[at] * self._to_tanh, fastmath=True)
 
-    def bias(self, scores: Fragment, slope: Float32 | None, corner_distance: Int32) -> None:
+    def bias(self, scores: Fragment, slope: Slope, corner_distance: Int32) -> None:
         """`corner_distance` is how far the tile's first column lies past the diagonal in its first row."""
         if self.factor is not None:
             return
         own_distance = corner_distance + scores.first_column - scores.first_row
         distances = [Float32(own_distance - offset) for offset in scores.row_offsets]
+        slopes = slope if isinstance(slope, tuple) else (slope,) * scores.height
         for row, column in scores.positions():
             if slope is None:
                 scores[row, column] = _rounded_product(scores[row, column], self._to_logit)
             else:
-                penalty = slope * cute.math.abs(distances[row] + scores.column_offset(column))
+                penalty = slopes[row] * cute.math.abs(distances[row] + scores.column_offset(column))
                 scores[row, column] = cute.math.fma(scores[row, column], self._to_logit, penalty)
 
-    def transform(self, scores: Fragment, slope: Float32 | None, corner_distance: Int32) -> None:
+    def transform(self, scores: Fragment, slope: Slope, corner_distance: Int32) -> None:
+        if self._checks_sign:
+            _negate_if(self._to_logit < 0, scores.values)
         self.cap(scores)
         self.bias(scores, slope, corner_distance)
 
@@ -135,6 +160,7 @@ class OnlineSoftmax(Record):
             old = self.maximum[row]
             top = scores.across_lanes(combine_all(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
             top = top if factor is None else top * factor
+            top = top - FP8_BOOST if self.logits.spec.weights_dtype == FP8 else top
             top = select(top - old <= self._slack, old, top) if self._slack else fmax(old, top)
             self.decay[row], self.maximum[row] = exp2(old - top), top
 
@@ -172,8 +198,13 @@ class OnlineSoftmax(Record):
 
 
 @cute.jit
+def optional(tensor: cute.Tensor, at: Any, default: float) -> Float32:
+    """An element of a tensor that is empty if the caller left it out."""
+    value = Float32(default)
+    if cute.size(tensor) > 0:
+        value = tensor[at]
+    return value
+
+
 def sink_of(options: Options, head: Int32) -> Float32:
-    sink = Float32(-math.inf)
-    if cute.size(options.sinks) > 0:
-        sink = options.sinks[head]
-    return sink
+    return optional(options.sinks, head, -math.inf)

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from warploom.kernels.common.call import VECTOR, batch_entry
+from warploom.kernels.common.call import VECTOR, VECTOR_BYTES, batch_entry
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, greatest, quotient, variables
 
@@ -19,7 +19,12 @@ class TileShape(NamedTuple):
 
     rows: int
     columns: int
-    panel: int  # 64 or 32 columns
+    panel: int  # columns in 128 or 64 bytes
+    itemsize: int = 2
+
+    @staticmethod
+    def widest(rows: int, columns: int, itemsize: int) -> "TileShape":
+        return TileShape(rows, columns, (128 if columns * itemsize % 128 == 0 else 64) // itemsize, itemsize)
 
     @property
     def panels(self) -> int:
@@ -29,6 +34,16 @@ class TileShape(NamedTuple):
     def size(self) -> int:
         return self.rows * self.columns
 
+    @property
+    def vector(self) -> int:
+        """Elements in 16 bytes."""
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def depth(self) -> int:
+        """How much of K one MMA takes."""
+        return 2 * self.vector
+
     def offset(self, row: int, column: int) -> int:
         """In elements, before the swizzle."""
         return (column // self.panel * self.rows + row) * self.panel + column % self.panel
@@ -36,27 +51,29 @@ class TileShape(NamedTuple):
     def address(self, buffer: cute.Pointer, row: Int32, column: Int32) -> Int32:
         """Of an element in shared memory, after the swizzle."""
         offset = (quotient(column, self.panel) * self.rows + row) * self.panel + (column & self.panel - 1)
-        plain = Int32(buffer.toint()) + 2 * offset
-        return plain ^ (plain >> 7 & self.panel // VECTOR - 1) << 4
+        plain = Int32(buffer.toint()) + self.itemsize * offset
+        return plain ^ (plain >> 7 & self.panel // self.vector - 1) << 4
 
     def step_along_row(self, address: Int32, columns: int, stages: Int32) -> Int32:
         """Move an element's address. Its own column must share no bit with `columns`, within the panel."""
-        panels, within = divmod(columns, self.panel)
-        return (address + stages * (2 * self.size) ^ 2 * within) + 2 * self.offset(0, panels * self.panel)
+        (panels, within), size = divmod(columns, self.panel), self.itemsize
+        return (address + stages * (size * self.size) ^ size * within) + size * self.offset(
+            0, panels * self.panel
+        )
 
     def descriptor_start(self, buffer: cute.Pointer, is_transposed: bool) -> Int32:
         """The low half of an MMA's matrix descriptor: the address, and the stride between panels."""
-        between_panels = self.offset(0, self.panel) // VECTOR if is_transposed else 1  # or else unused
+        between_panels = self.offset(0, self.panel) // self.vector if is_transposed else 1  # or else unused
         return Int32(buffer.toint() >> 4 & 0x3FFF | between_panels << 16)
 
-    def descriptor_steps(self, is_transposed: bool, depth: int) -> list[int]:
-        """What to add to that half between MMAs that each take `depth` of K."""
-        ks = range(0, self.rows if is_transposed else self.columns, depth)
+    def descriptor_steps(self, is_transposed: bool) -> list[int]:
+        """What to add to that half between one MMA and the next."""
+        ks = range(0, self.rows if is_transposed else self.columns, self.depth)
         offsets = [self.offset(k, 0) if is_transposed else self.offset(0, k) for k in ks]
-        return [(after - before) // VECTOR for before, after in pairwise(offsets)]
+        return [(after - before) // self.vector for before, after in pairwise(offsets)]
 
     def swizzle(self) -> Any:
-        return cute.make_swizzle((self.panel // VECTOR).bit_length() - 1, 4, 3)
+        return cute.make_swizzle((self.panel // self.vector).bit_length() - 1, 4, 3)
 
     def layout(self, stages: int) -> cute.Layout:
         """(rows, columns, stages)."""
@@ -161,7 +178,7 @@ class Stream(Channel):
             self.advance()
 
     def copy(self, place: Place, rider: "Rider | None", barrier: cute.Pointer) -> None:
-        size = self.shape.size * self.buffer.dtype.width // 8 + (rider.size if rider else 0)
+        size = self.shape.size * self.shape.itemsize + (rider.size if rider else 0)
         near, far = self.source.partition(self.tile, self.shape.panel, place)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
@@ -191,10 +208,10 @@ def _load_maybe_partial(stream: Stream, place: Place, rider: Any) -> None:
 @cute.jit
 def _clear_rows(stream: Stream, first: Int32) -> None:
     """The swizzle keeps each 16 bytes in their row, so in a panel the last rows are one span."""
-    shape, zeros = stream.shape, variables(stream.buffer.dtype, VECTOR, 0.0)
-    per_row = shape.panel // VECTOR
-    layout = cute.make_layout((VECTOR, shape.rows * per_row, shape.panels, stream.stages))
-    vectors = cute.make_tensor(stream.buffer, layout)
+    shape, zeros = stream.shape, variables(Int32, VECTOR_BYTES // 4, 0)
+    per_row = shape.panel // shape.vector
+    layout = cute.make_layout((cute.size(zeros), shape.rows * per_row, shape.panels, stream.stages))
+    vectors = cute.make_tensor(cute.recast_ptr(stream.buffer, dtype=Int32), layout)
     for vector in cutlass.range(
         first * per_row + cute.arch.lane_idx(), shape.rows * per_row, WARP_SIZE, unroll=1
     ):

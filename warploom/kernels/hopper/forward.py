@@ -3,6 +3,7 @@
     role       warps                 takes              gives
     schedule   1                     the plan           tiles
     load       1                     tiles              q, k, v (TMA)
+    convert    2, for an FP8 cache   k, v as loaded     k, v as the MMAs want them
     attend     4 for each 64 rows    tiles, q, k, v     out (TMA), lse
 
 The warpgroups that attend take turns at the tensor cores, so that one's softmax runs under another's
@@ -19,36 +20,43 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels import tuning
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
+from warploom.kernels.common.combine import combine_splits
+from warploom.kernels.common.inputs import Inputs, InputShapes
 from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.plan import plan_forward
 from warploom.kernels.common.precise import make_softmax, output_part
-from warploom.kernels.common.results import Tensors, clear_if, finish_row
+from warploom.kernels.common.results import ResultRow, Tensors, clear_if, logits_of
 from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
-from warploom.kernels.common.softmax import Logits
-from warploom.kernels.common.tma import Stream, TileShape
+from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import Record, at_caller, pin, quotient, select, warp_index
 from warploom.kernels.hopper import mma
+from warploom.kernels.hopper.output import make_output
 from warploom.kernels.spec import KernelSpec
 
-# For each number of warpgroups that attend: their registers, and those of the first, which serves them.
-_REGISTERS = {2: (240, 24), 3: (160, 32)}
-_LOAD_WARP, _SCHEDULE_WARP = 0, 1
+_LOAD_WARP, _SCHEDULE_WARP, _FIRST_CONVERTER = range(3)
 _FIRST_TURN_BARRIER, _FIRST_GROUP_BARRIER = 1, 4
 
 
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
-        self.spec = spec
-        tile_q, tile_k, stages = spec.config.tile_q, spec.config.tile_k, spec.config.stages
+        self.spec, config = spec, spec.config
         panel = tma.panel_width(spec.qk_dim, spec.v_dim)
-        self.q, self.out = TileShape(tile_q, spec.qk_dim, panel), TileShape(tile_q, spec.v_dim, panel)
-        self.k, self.v = TileShape(tile_k, spec.qk_dim, panel), TileShape(tile_k, spec.v_dim, panel)
-        self.warpgroups = tile_q // mma.ROWS
+        self.inputs = q, k, v = InputShapes.of(spec, None if spec.serving else panel)
+        self.out = TileShape(config.tile_q, spec.v_dim, panel)
+        self.warpgroups, self.converters = config.tile_q // mma.ROWS, 2 * spec.fp8_cache
         # With a buffer of its own for the output, the next Q loads while this tile finishes.
-        self.out_over_q = not tuning.fits(self.q.size + self.out.size + stages * (self.k.size + self.v.size))
+        both_fit = tuning.fits(q.size + self.out.size + config.stages * (k.size + v.size))
+        self.out_over_q = not (spec.serving or both_fit)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of each warpgroup that attends, and of the first, which serves them."""
+        if self.warpgroups == 3:
+            return 160, 32
+        return (232, 40) if self.spec.serving else (240, 24)
 
 
 class Pipeline(Record):
@@ -57,23 +65,41 @@ class Pipeline(Record):
     def __init__(self, shapes: Shapes, tensors: Tensors, options: Options, work: Work) -> None:
         self.shapes, self.tensors, self.options = shapes, tensors, options
         self.spec = spec = shapes.spec
-        smem, dtype, stages = SmemAllocator(), element_type(spec), spec.config.stages
-        q = tma.allocate(smem, dtype, max(shapes.q.size, shapes.out.size * shapes.out_over_q))
-        k, v = (tma.allocate(smem, dtype, stages * shape.size) for shape in (shapes.k, shapes.v))
-        self.out = q if shapes.out_over_q else tma.allocate(smem, dtype, shapes.out.size)
-        consumers = shapes.warpgroups * mma.WARPS
-        self.q = Stream(smem, tensors.q, shapes.q, q, 1, consumers)
-        self.k = Stream(smem, tensors.k, shapes.k, k, stages, consumers)
-        # Spare rows of Q and K reach only scores that a select drops.
-        self.v = Stream(smem, tensors.v, shapes.v, v, stages, consumers, scrub=spec.ragged)
-        self.tiles = Scheduler(smem, spec, work, consumers + 1)
+        smem, dtype, consumers = SmemAllocator(), element_type(spec), shapes.warpgroups * mma.WARPS
+        q = tma.allocate(smem, dtype, max(shapes.inputs.q.size, shapes.out.size * shapes.out_over_q))
+        if not spec.serving:
+            self.out = q if shapes.out_over_q else tma.allocate(smem, dtype, shapes.out.size)
+        self.inputs = Inputs(smem, spec, shapes.inputs, tensors.sources, q, consumers, shapes.converters)
+        self.q, self.k, self.v = self.inputs.operands
+        self.tiles = Scheduler(smem, spec, work, consumers + shapes.converters + 1)
 
 
 class Operands(Record):
     def __init__(self, pipe: Pipeline, group: Int32) -> None:
         self.q = Operand.of(pipe.q.buffer, pipe.q.shape).part(mma.ROWS, group).hoisted()
         self.k = Operand.of(pipe.k.buffer, pipe.k.shape).hoisted()
-        self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=True).hoisted()
+        self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=not pipe.spec.transposes_v).hoisted()
+
+
+class Turn(Record):
+    """A warpgroup's turn at the tensor cores. One that is alone never waits."""
+
+    def __init__(self, group: Int32, groups: int) -> None:
+        self._shared = groups > 1
+        self._mine = NamedBarrier(_FIRST_TURN_BARRIER + group, 2 * mma.WARPS)
+        self._next = NamedBarrier(
+            _FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), 2 * mma.WARPS
+        )
+
+    @at_caller
+    def wait(self) -> None:
+        if self._shared:
+            self._mine.wait()
+
+    @at_caller
+    def pass_on(self) -> None:
+        if self._shared:
+            self._next.arrive()
 
 
 class Attention(Record):
@@ -81,22 +107,17 @@ class Attention(Record):
 
     def __init__(self, pipe: Pipeline, operands: Operands, tile: Tile, group: Int32) -> None:
         self.pipe, self.operands, self.tile, self.group = pipe, operands, tile, group
-        spec, groups = pipe.spec, pipe.shapes.warpgroups
-        self.blocks = key_blocks(spec, pipe.options, tile)
-        self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS)
-        self.weights = cute.make_rmem_tensor_like(self.scores.values, element_type(spec))
-        self.out = mma.accumulator(spec.v_dim, group * mma.ROWS)
-        self.softmax = make_softmax(Logits(spec, pipe.options), self.scores.height)
-        self.slope = self.softmax.logits.slope(tile.sequence, tile.head)
-        self.my_turn = NamedBarrier(_FIRST_TURN_BARRIER + group, 2 * mma.WARPS)
-        self.next_turn = NamedBarrier(
-            _FIRST_TURN_BARRIER + select(group + 1 < groups, group + 1, 0), 2 * mma.WARPS
-        )
+        spec = pipe.spec
+        self.blocks, self.turn = key_blocks(spec, pipe.options, tile), Turn(group, pipe.shapes.warpgroups)
+        self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS).packed(spec.pack)
+        self.out = make_output(spec, group * mma.ROWS)
+        self.softmax = make_softmax(logits_of(spec, pipe.options, pipe.tensors, tile), self.scores.height)
+        self.slope = self.softmax.logits.slopes(tile.sequence, tile.head, self.scores)
 
     @cute.jit
     def run(self) -> None:
         pipe, blocks = self.pipe, self.blocks
-        self.out.values.fill(0.0)
+        self.out.sum.values.fill(0.0)
         pipe.q.wait()
         if blocks.count > 0:
             self.first_step()
@@ -106,12 +127,11 @@ class Attention(Record):
                 self.step(blocks.edges_first(step), masked=False)
             self.done_with_q()
             self.start_output()
-            mma.wait(self.out)
+            self.out.wait()
             pipe.v.release()
         else:
             self.done_with_q()
-        self.normalise()
-        self.store()
+        self.finish()
 
     def first_step(self) -> None:
         self.pipe.k.wait()
@@ -119,16 +139,16 @@ class Attention(Record):
         mma.wait(self.scores)
         self.pipe.k.release()
         self.weigh(self.blocks.edges_first(0), masked=self.blocks.edges > 0)
-        self.weights.store(self.scores.values.load().to(self.weights.element_type))
+        self.out.take_weights(self.scores)
         self.pipe.v.wait()
 
     def step(self, block: Int32, masked: bool) -> None:
         pipe = self.pipe
         pipe.k.wait()
-        self.my_turn.wait()
+        self.turn.wait()
         self.start_scores()
         self.start_output()
-        self.next_turn.arrive()
+        self.turn.pass_on()
         mma.wait(self.scores, pending=1)
         pipe.k.release()
         self.weigh(block, masked)
@@ -137,10 +157,10 @@ class Attention(Record):
         pin(self.scores.values)
         values = pipe.v.hold()
         pipe.v.wait()
-        mma.wait(self.out)
+        self.out.wait()
         values.release()
-        self.weights.store(self.scores.values.load().to(self.weights.element_type))
-        self.softmax.rescale(self.out)
+        self.out.take_weights(self.scores)
+        self.softmax.rescale(self.out.sum)
 
     @at_caller
     def start_scores(self) -> None:
@@ -148,7 +168,7 @@ class Attention(Record):
 
     @at_caller
     def start_output(self) -> None:
-        mma.multiply(self.out, self.weights, self.operands.v.stage(self.pipe.v.stage), accumulate=True)
+        self.out.start(self.operands.v.stage(self.pipe.v.stage))
 
     @cute.jit
     def weigh(self, block: Int32, masked: Any) -> None:
@@ -162,16 +182,17 @@ class Attention(Record):
         if not self.pipe.shapes.out_over_q:
             self.pipe.q.release()
 
-    def normalise(self) -> None:
-        pipe, out, tile = self.pipe, self.out, self.tile
-        for index, offset in enumerate(out.row_offsets):
-            factor, values = (
-                finish_row(self.softmax, out, index, tile, pipe.options, pipe.tensors),
-                out.row(index),
-            )
-            values.store(values.load() * factor)
+    def finish(self) -> None:
+        pipe, out = self.pipe, self.out.sum
+        for index in range(out.height):
+            row, values = ResultRow(pipe.spec, pipe.tensors, self.tile, out, index), out.row(index)
+            values.store(values.load() * row.finish(self.softmax, pipe.options))
             if pipe.spec.ragged:
-                clear_if(tile.first_row + out.first_row + offset >= tile.length, values)
+                clear_if(~row.used, values)
+            if pipe.spec.serving:
+                row.store(values, out.first_column, out.run)
+        if not pipe.spec.serving:
+            self.store()
 
     def store(self) -> None:
         pipe, shapes, slab = self.pipe, self.pipe.shapes, warp_index() - mma.WARPS
@@ -183,7 +204,7 @@ class Attention(Record):
                 NamedBarrier(_FIRST_GROUP_BARRIER + self.group, mma.WARPS).wait()  # its MMAs have all read Q
             else:
                 tma.wait_for_slabs()
-            stager.write(output_part(self.out.values, element_type(pipe.spec), part))
+            stager.write(output_part(self.out.sum.values, element_type(pipe.spec), part))
             tma.store_slab(target, rows, shapes.out.panel, place, pipe.spec.ragged)
         if shapes.out_over_q:
             tma.wait_for_slabs()
@@ -193,36 +214,40 @@ class Attention(Record):
 @cute.jit
 def attend(pipe: Pipeline, group: Int32) -> None:
     if group == pipe.shapes.warpgroups - 1:
-        NamedBarrier(_FIRST_TURN_BARRIER, 2 * mma.WARPS).arrive()
+        Turn(group, pipe.shapes.warpgroups).pass_on()
     operands, tile = Operands(pipe, group), pipe.tiles.next()
     while tile.exists:
         Attention(pipe, operands, tile, group).run()
         tile = pipe.tiles.next()
-    if cutlass.const_expr(not pipe.shapes.out_over_q):
+    if cutlass.const_expr(not (pipe.shapes.out_over_q or pipe.spec.serving)):
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
 @cute.kernel
 def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -> None:
     pipe = Pipeline(shapes, tensors, options, work)
-    initialise_together(pipe.q, pipe.k, pipe.v, pipe.tiles)
-    attend_registers, serve_registers = _REGISTERS[pipe.shapes.warpgroups]
+    initialise_together(*pipe.inputs.channels, pipe.tiles)
     warp = warp_index()
     if warp < mma.WARPS:
-        cute.arch.setmaxregister_decrease(serve_registers)
+        if cutlass.const_expr(shapes.warpgroups > 1):  # or else there are registers enough for all
+            cute.arch.setmaxregister_decrease(shapes.registers[1])
         if warp == _LOAD_WARP:
-            load_forward(pipe.tiles, options, pipe.q, pipe.k, pipe.v)
+            load_forward(pipe.tiles, options, *pipe.inputs.loaded)
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
+        if cutlass.const_expr(shapes.converters > 0):
+            if warp >= _FIRST_CONVERTER:
+                pipe.inputs.convert(pipe.tiles, options, warp - _FIRST_CONVERTER)
     else:
-        cute.arch.setmaxregister_increase(attend_registers)
+        if cutlass.const_expr(shapes.warpgroups > 1):
+            cute.arch.setmaxregister_increase(shapes.registers[0])
         attend(pipe, quotient(warp, mma.WARPS) - 1)
 
 
 def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
     shapes, work = Shapes(spec), Work.of(spec, call, plan)
     plan_forward(spec, call, plan, stream)
-    tensors = Tensors.of(call, shapes.q, shapes.k, shapes.v, shapes.out._replace(rows=mma.WARP_ROWS))
+    tensors = Tensors.of(spec, call, shapes.inputs, shapes.out._replace(rows=mma.WARP_ROWS))
     forward(shapes, tensors, call.options, work).launch(
         grid=work.grid(spec, call.sm_count),
         block=[(shapes.warpgroups + 1) * mma.THREADS, 1, 1],
@@ -230,3 +255,4 @@ def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstr
         stream=stream,
         use_pdl=not spec.static_schedule,
     )
+    combine_splits(spec, call, stream)

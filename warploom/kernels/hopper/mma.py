@@ -1,11 +1,11 @@
 """Hopper's warpgroup MMA: 64 rows for each warpgroup, with the accumulator in its registers."""
 
-from cutlass import BFloat16, Float16, Float32, Int32, cute
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from warploom.kernels.common.call import VECTOR
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.operand import DEPTH, Operand
+from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
@@ -23,7 +23,7 @@ ROWS = 64
 WARPS = 4  # in a warpgroup
 WARP_ROWS = ROWS // WARPS
 THREADS = WARPS * WARP_SIZE
-_TYPE_NAMES = {BFloat16: "bf16", Float16: "f16"}
+_TYPE_NAMES = {BFloat16: "bf16", Float16: "f16", Float8E4M3FN: "e4m3"}
 
 
 def accumulator(columns: int, first_row: Int32 = 0, first_column: Int32 = 0) -> Fragment:
@@ -42,18 +42,16 @@ def multiply(out: Fragment, a: Operand | cute.Tensor, b: Operand, accumulate: bo
     It is one block of PTX, so that the compiler cannot sink a write of its registers below the fence.
     """
     count, name = cute.size(out.values), _TYPE_NAMES[b.dtype]
-    opcode = f"wgmma.mma_async.sync.aligned.m{ROWS}n{b.rows}k{DEPTH}.f32.{name}.{name} {_registers(0, count)}"
+    opcode = f"wgmma.mma_async.sync.aligned.m{ROWS}n{b.rows}k{b.shape.depth}.f32.{name}.{name} {_registers(0, count)}"
     lines = ["{", ".reg .b64 a, b;", ".reg .b32 low, high;", "wgmma.fence.sync.aligned;"]
+    # 8-bit operands cannot be transposed, and have no such flags.
+    transposes = [f"{x.is_transposed:d}" for x in (a, b) if isinstance(x, Operand) and x.shape.itemsize == 2]
     for step, find_b in enumerate(b.walk("b", f"${count}")):
-        flags = f"{accumulate or step > 0:d}, 1, 1"
         if isinstance(a, Operand):
-            find_a = a.walk("a", f"${count + 1}")[step]
-            lines += [find_a, find_b, f"{opcode}, a, b, {flags}, {a.is_transposed:d}, {b.is_transposed:d};"]
-        else:
-            lines += [
-                find_b,
-                f"{opcode}, {_registers(count + 1 + 4 * step, 4)}, b, {flags}, {b.is_transposed:d};",
-            ]
+            lines.append(a.walk("a", f"${count + 1}")[step])
+        source = "a" if isinstance(a, Operand) else _registers(count + 1 + 4 * step, 4)
+        flags = ", ".join([f"{accumulate or step > 0:d}", "1", "1", *transposes])
+        lines += [find_b, f"{opcode}, {source}, b, {flags};"]
     inputs = [a.start] if isinstance(a, Operand) else elements(cute.recast_tensor(a, Int32))
     assembly(
         "\n".join([*lines, "wgmma.commit_group.sync.aligned;", "}"]),

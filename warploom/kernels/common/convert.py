@@ -1,0 +1,119 @@
+"""FP8 tiles that an MMA cannot take as they are. Some warps rewrite them into a second ring of buffers."""
+
+from typing import Any
+
+import cutlass
+from cutlass import BFloat16, Int32, cute
+
+from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.tma import Stream, TileShape
+from warploom.kernels.common.tracing import WARP_SIZE, quotient, select
+from warploom.kernels.tuning import CONVERTED_STAGES
+
+_VECTOR = 16  # FP8 elements
+
+
+def _four(first: int, kind: str) -> str:
+    return "{ " + ", ".join(f"{{${kind}{first + index}}}" for index in range(4)) + " }"
+
+
+def _read(opcode: str, address: Int32) -> list[Int32]:
+    code = f"{opcode} {_four(0, 'w')}, [{{$r0}}];"
+    return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[address]))
+
+
+def _write(opcode: str, address: Int32, words: list[Int32]) -> None:
+    cute.arch.inline_ptx(f"{opcode} [{{$r0}}], {_four(1, 'r')};", read_only_args=[address, *words])
+
+
+class Converted(Channel):
+    """A warp rewrites `band` rows at a time."""
+
+    band: int
+    shape: TileShape
+
+    def __init__(self, smem: Any, source: Stream, buffer: cute.Pointer, consumers: int, warps: int) -> None:
+        super().__init__(smem, CONVERTED_STAGES, consumers, producer_warps=warps)
+        self.source, self.buffer, self._warps = source, buffer, warps
+
+    @cute.jit
+    def convert(self, warp: Int32) -> None:
+        self.source.wait()
+        self.acquire()
+        for row in cutlass.range(warp * self.band, self.source.shape.rows, self._warps * self.band, unroll=1):
+            self.rewrite(row)
+        self.source.release(after_loads=True)
+        cute.arch.fence_view_async_shared()
+        self.publish()
+
+    def rewrite(self, first_row: Int32) -> None:
+        raise NotImplementedError
+
+
+class Widened(Converted):
+    """Every e4m3 value is exact in both 16-bit types."""
+
+    band = 8  # eight lanes with a row each touch every bank once
+
+    def __init__(self, smem: Any, source: Stream, *arguments: Any) -> None:
+        super().__init__(smem, source, *arguments)
+        self.shape = TileShape.widest(source.shape.rows, source.shape.columns, itemsize=2)
+
+    def rewrite(self, first_row: Int32) -> None:
+        source, lane = self.source, cute.arch.lane_idx()
+        row, column = first_row + (lane & self.band - 1), quotient(lane, self.band) * _VECTOR
+        narrow, wide = (x.shape.address(x.buffer, row, column) for x in (source, self))
+        steps = range(0, self.shape.columns, WARP_SIZE // self.band * _VECTOR)
+        vectors = [
+            _read("ld.shared.v4.b32", source.shape.step_along_row(narrow, n, source.stage)) for n in steps
+        ]
+        for step, vector in zip(steps, vectors, strict=True):
+            for half in range(2):
+                words = [pair for word in vector[2 * half : 2 * half + 2] for pair in self._widen(word)]
+                address = self.shape.step_along_row(wide, step + half * _VECTOR // 2, self.stage)
+                _write("st.shared.v4.b32", address, words)
+
+    def _widen(self, word: Int32) -> tuple[Int32, Int32]:
+        lines = ["{ .reg .b16 a, b; .reg .f32 x, y;", "mov.b32 {a, b}, {$r0};"]
+        lines += ["cvt.rn.f16x2.e4m3x2 {$w0}, a;", "cvt.rn.f16x2.e4m3x2 {$w1}, b;"]
+        if self.buffer.dtype is BFloat16:  # no instruction goes there at once
+            for pair in "{$w0}", "{$w1}":
+                lines += [f"mov.b32 {{a, b}}, {pair};", "cvt.f32.f16 x, a;", "cvt.f32.f16 y, b;"]
+                lines += [f"cvt.rn.bf16x2.f32 {pair}, y, x;"]
+        return cute.arch.inline_ptx(
+            "\n".join([*lines, "}"]),
+            write_only_types=[Int32] * 2,
+            read_only_args=[word],
+            has_side_effects=False,
+        )
+
+
+class Transposed(Converted):
+    """V as (dim, keys), for Hopper. Moving bytes in pairs with ldmatrix is FlashAttention-3's idea.
+
+    A lane reads two dims of keys 2t, 2t + 1, 2t + 8 and 2t + 9, and writes each dim's four side by side.
+    That is also the order in which it holds the weights.
+    """
+
+    band = 32
+
+    def __init__(self, smem: Any, source: Stream, *arguments: Any) -> None:
+        super().__init__(smem, source, *arguments)
+        self.shape = TileShape.widest(source.shape.columns, source.shape.rows, itemsize=1)
+
+    def rewrite(self, first_row: Int32) -> None:
+        source, lane = self.source, cute.arch.lane_idx()
+        # The last four rows of a matrix take the other dim of their pair, so that the eight hit all banks.
+        even_first = lane < WARP_SIZE // 2
+        selectors = select(even_first, 0x6420, 0x7531), select(even_first, 0x7531, 0x6420)
+        dim = 2 * (lane & 7) + ((lane >> 2 ^ lane >> 3) & 1)
+        by_key = source.shape.address(source.buffer, first_row + lane, Int32(0))
+        by_dim = self.shape.address(self.buffer, dim, first_row + (lane & 16)) + self.stage * self.shape.size
+        for start in range(0, source.shape.columns, 4 * _VECTOR):
+            steps = range(start, start + 4 * _VECTOR, _VECTOR)
+            addresses = (source.shape.step_along_row(by_key, step, source.stage) for step in steps)
+            loaded = [_read("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", x) for x in addresses]
+            for step, words in zip(steps, loaded, strict=True):
+                mixed = [cute.arch.prmt(words[n], words[n + 1], x) for n in (0, 2) for x in selectors]
+                address = by_dim + self.shape.offset(step, 0)
+                _write("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, list(map(Int32, mixed)))

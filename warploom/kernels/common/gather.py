@@ -1,0 +1,82 @@
+"""Tiles whose rows are not adjacent in their tensor: the heads of a pack, and the pages of a cache."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from warploom.kernels.common import tma
+from warploom.kernels.common.tma import Mapped, Place, Rider, Stream, TileShape
+from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient, variables
+
+
+def _packed_panel(shape: TileShape, pack: int) -> cute.Layout:
+    """(positions, columns, heads)."""
+    return cute.make_layout(
+        (shape.rows // pack, shape.panel, pack), stride=(pack * shape.panel, 1, shape.panel)
+    )
+
+
+def map_packed(q: cute.Tensor, shape: TileShape, pack: int) -> Mapped:
+    panel = _packed_panel(shape, pack)
+    layout = cute.make_composed_layout(shape.swizzle(), 0, panel)
+    return Mapped(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), q, layout, panel.shape), q)
+
+
+class PackedStream(Stream):
+    """Queries of the heads that share a key head, so that its K and V are read once for them all."""
+
+    def __init__(self, *arguments: Any, pack: int) -> None:
+        super().__init__(*arguments)
+        self._pack = pack
+
+    def copy(self, place: Place, rider: Rider | None, barrier: cute.Pointer) -> None:
+        shape, source, layout = self.shape, self.source, _packed_panel(self.shape, self._pack)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(
+                barrier, cute.size(layout) * shape.panels * shape.itemsize
+            )
+        for column in range(0, shape.columns, shape.panel):
+            panel = cute.make_tensor(self.tile.iterator + shape.offset(0, column), layout)
+            entry = source.coordinates[None, None, None, source.entry(place)]
+            box = cute.local_tile(
+                cute.domain_offset((place.row, column, place.head), entry), layout.shape, (0, 0, 0)
+            )
+            grouped = (cute.group_modes(x, 0, 3) for x in (panel, box))
+            near, far = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *grouped)
+            cute.copy(source.atom, far, near, tma_bar_ptr=barrier)
+
+
+class PagedStream(Stream):
+    """A tile comes in boxes that each lie in one page. Those past the end of the sequence are not loaded."""
+
+    def __init__(self, *arguments: Any, table: cute.Tensor, box_rows: int) -> None:
+        super().__init__(*arguments)
+        self._table, self._box_rows = table, box_rows
+        self._own_box = variables(Int32, 2, 0)  # each lane finds one box: its page, and its row there
+
+    @at_caller
+    def load(self, place: Place, rider: Rider | None = None) -> None:
+        """The table is read before the wait for a free stage, which hides its latency."""
+        page_size, row = self.source.tensor.shape[0], place.row + cute.arch.lane_idx() * self._box_rows
+        index = quotient(least(row, place.row + least(place.rows, self.shape.rows) - 1), page_size)
+        self._own_box[0], self._own_box[1] = self._table[place.sequence, index], row - index * page_size
+        super().load(place, rider)
+
+    @cute.jit
+    def copy(self, place: Place, rider: Any, barrier: cute.Pointer) -> None:
+        boxes = ceil_quotient(least(place.rows, self.shape.rows), self._box_rows)
+        with cute.arch.elect_one():
+            box_bytes = self._box_rows * self.shape.columns * self.shape.itemsize
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, boxes * box_bytes)
+        for box in cutlass.range(boxes, unroll=1):
+            self._copy_box(box, place.head, barrier)
+
+    def _copy_box(self, box: Int32, head: Int32, barrier: cute.Pointer) -> None:
+        page, row = (cute.arch.shuffle_sync(self._own_box[field], box) for field in range(2))
+        place = Place(row, head, greatest(page, 0), self._box_rows)  # `partition` clamps it from above
+        rows = tma.part(self.tile, self._box_rows, box, self.shape.columns)
+        near, far = self.source.partition(rows, self.shape.panel, place)
+        for panel in range(self.shape.panels):
+            cute.copy(self.source.atom, far[None, panel], near[None, panel], tma_bar_ptr=barrier)

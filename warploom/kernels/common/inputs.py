@@ -1,0 +1,109 @@
+"""The channels that bring Q, K and V from global memory to the forward's MMAs."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from warploom.kernels.common import tma
+from warploom.kernels.common.call import Call, Options, cache_type, element_type, itemsize, weight_type
+from warploom.kernels.common.convert import Converted, Transposed, Widened
+from warploom.kernels.common.gather import PackedStream, PagedStream, map_packed
+from warploom.kernels.common.schedule import Scheduler, key_blocks
+from warploom.kernels.common.tma import Mapped, Stream, TileShape
+from warploom.kernels.common.tracing import Record
+from warploom.kernels.spec import KernelSpec
+from warploom.kernels.tuning import CONVERTED_STAGES
+
+
+class InputShapes(NamedTuple):
+    """The tiles as they are loaded."""
+
+    q: TileShape
+    k: TileShape
+    v: TileShape
+
+    @staticmethod
+    def of(spec: KernelSpec, panel: int | None = None) -> "InputShapes":
+        q = TileShape.widest(spec.config.tile_q, spec.qk_dim, itemsize(element_type(spec)))
+        size = itemsize(cache_type(spec))
+        k, v = (TileShape.widest(spec.config.tile_k, dim, size) for dim in (spec.qk_dim, spec.v_dim))
+        return InputShapes(*(shape._replace(panel=panel or shape.panel) for shape in (q, k, v)))
+
+
+class Sources(NamedTuple):
+    q: Mapped
+    k: Mapped
+    v: Mapped
+    page_table: cute.Tensor | None
+
+    @staticmethod
+    def of(spec: KernelSpec, call: Call, shapes: InputShapes) -> "Sources":
+        q = map_packed(call.q, shapes.q, spec.pack) if spec.pack > 1 else Mapped.of(call.q, shapes.q)
+        rows = spec.page_rows or spec.config.tile_k
+        k, v = (Mapped.of(x, box._replace(rows=rows)) for x, box in ((call.k, shapes.k), (call.v, shapes.v)))
+        return Sources(q, k, v, call.serving.page_table if spec.serving else None)
+
+
+class Inputs(Record):
+    """TMA fills `loaded`, and the MMAs read `operands`. They are the same, unless FP8 is converted between."""
+
+    def __init__(
+        self,
+        smem: Any,
+        spec: KernelSpec,
+        shapes: InputShapes,
+        sources: Sources,
+        q_buffer: cute.Pointer,
+        consumers: int,
+        converters: int,
+    ) -> None:
+        self._spec = spec
+        kinds = (
+            Widened if spec.widens_k else None,
+            Widened if spec.widens_v else Transposed if spec.transposes_v else None,
+        )
+        # All tiles come before any barrier, which would push the next to a new multiple of its alignment.
+        buffers = [tma.allocate(smem, cache_type(spec), spec.config.stages * x.size) for x in shapes[1:]]
+        converted = [
+            tma.allocate(smem, dtype, CONVERTED_STAGES * shape.size) if kind else None
+            for kind, dtype, shape in zip(
+                kinds, (element_type(spec), weight_type(spec)), shapes[1:], strict=True
+            )
+        ]
+        arguments = smem, sources.q, shapes.q, q_buffer, 1, consumers
+        q = PackedStream(*arguments, pack=spec.pack) if spec.pack > 1 else Stream(*arguments)
+        self.loaded, self.operands, self.channels = [q], [q], [q]
+        # Spare rows of Q and K reach only scores that a select drops.
+        for index, (kind, scrub) in enumerate(zip(kinds, (False, spec.ragged), strict=True)):
+            readers = converters if kind else consumers
+            arguments = (
+                smem,
+                sources[1 + index],
+                shapes[1 + index],
+                buffers[index],
+                spec.config.stages,
+                readers,
+            )
+            if spec.page_rows:
+                stream = PagedStream(*arguments, scrub, table=sources.page_table, box_rows=spec.page_rows)
+            else:
+                stream = Stream(*arguments, scrub)
+            operand = kind(smem, stream, converted[index], consumers, converters) if kind else stream
+            self.loaded.append(stream)
+            self.operands.append(operand)
+            self.channels += [stream, operand] if kind else [stream]
+
+    @cute.jit
+    def convert(self, tiles: Scheduler, options: Options, warp: Int32) -> None:
+        """The converters' role. They take the tiles in the order of the loads."""
+        tile = tiles.next()
+        while tile.exists:
+            count = key_blocks(self._spec, options, tile).count
+            for step in cutlass.range(count + 1, unroll=1):
+                if cutlass.const_expr(isinstance(self.operands[1], Converted)):
+                    if step < count:
+                        self.operands[1].convert(warp)
+                if step > 0:
+                    self.operands[2].convert(warp)
+            tile = tiles.next()
