@@ -89,7 +89,7 @@ def eager_calls(arch: str) -> dict[str, list[float]]:
 
 
 def first_call(arch: str) -> float:
-    """All but the launch and the driver's loading of the cubin: read the cache, link, and load the library."""
+    """Read the cache, link, and load the library. It leaves out the driver's loading of the cubin."""
 
     def load(spec: KernelSpec) -> Callable[..., None]:
         targets._gpu_function(spec)

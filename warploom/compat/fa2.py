@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from warploom.compat._shared import attend_to_cache, refuse, refuse_splits, window
-from warploom.interface import attention, padding
-from warploom.interface.checks import Window, check_tensor
+from warploom.compat._shared import refuse, window
+from warploom.interface import attention, kvcache, padding
+from warploom.interface.checks import Window, check_indices, check_tensor
 
 __all__ = [
     "flash_attn_func",
@@ -129,8 +129,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q, k and v are (tokens, heads, dim)."""
-    refuse(block_table=block_table)
+    """q, k and v are (tokens, heads, dim). With `block_table`, k and v are pages."""
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return _attend(
         q,
@@ -145,6 +144,7 @@ def flash_attn_varlen_func(
         alibi_slopes,
         deterministic,
         return_attn_probs,
+        _checked_table(block_table, q),
     )
 
 
@@ -236,17 +236,18 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Appends k and v in place. `rotary_interleaved` only describes the rotary tables, which are refused."""
-    refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_leftpad=cache_leftpad, block_table=block_table)
-    refuse_splits(num_splits)
-    out, lse = attend_to_cache(
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        cache_seqlens,
-        cache_batch_idx,
+    """Appends k and v in place."""
+    refuse(cache_leftpad=cache_leftpad)
+    out, lse = kvcache.flash_attn_with_kvcache(
+        *(q, k_cache, v_cache, k, v),
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        page_table=_checked_table(block_table, q),
+        num_splits=num_splits,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved,
+        return_lse=True,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
@@ -284,6 +285,7 @@ def _attend(
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
+    page_table: Tensor | None = None,
 ) -> Any:
     if return_attn_probs and dropout_p:
         raise NotImplementedError(
@@ -294,6 +296,7 @@ def _attend(
         k,
         v,
         *lengths,
+        page_table=page_table,
         window_size=window(window_size),
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
@@ -304,6 +307,14 @@ def _attend(
         return_lse=return_attn_probs,
     )
     return (result[0], _keyless_as_positive(result[1]), q.new_empty(0)) if return_attn_probs else result
+
+
+def _checked_table(block_table: Tensor | None, q: Tensor) -> Tensor | None:
+    """So that an error has this interface's name for it."""
+    if block_table is not None:
+        check_tensor("q", q)
+        check_indices("block_table", block_table, q, "q", rank=2)
+    return block_table
 
 
 def _keyless_as_positive(lse: Tensor) -> Tensor:

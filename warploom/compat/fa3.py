@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.compat._shared import attend_to_cache, combine, refuse, refuse_splits, window
-from warploom.interface import attention
-from warploom.interface.checks import Window
+from warploom.compat._shared import combine, refuse, splits, window
+from warploom.interface import attention, kvcache
+from warploom.interface.checks import Window, check_hint
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -33,11 +33,12 @@ def flash_attn_func(
 ) -> Any:
     """Returns `out`, or `(out, lse)` with `return_attn_probs`."""
     refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
-    refuse_splits(num_splits)
-    result = attention.flash_attn_func(
+    result = attention.flash_attn_varlen_func(
         q,
         k,
         v,
+        None,
+        None,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
@@ -45,6 +46,7 @@ def flash_attn_func(
         k_descale=k_descale,
         v_descale=v_descale,
         softcap=softcap,
+        num_splits=splits(num_splits),
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
@@ -78,7 +80,6 @@ def flash_attn_varlen_func(
 ) -> Any:
     """q, k and v are (tokens, heads, dim)."""
     refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
-    refuse_splits(num_splits)
     result = attention.flash_attn_varlen_func(
         q,
         k,
@@ -96,6 +97,7 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
         softcap=softcap,
+        num_splits=splits(num_splits),
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
@@ -136,24 +138,20 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends k and v in place. After the LSE come the two buffers of the splits, which are empty."""
     refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
-    refuse_splits(num_splits)
-    refuse(
+    refuse(rotary_seqlens=rotary_seqlens, cache_leftpad=cache_leftpad, scheduler_metadata=scheduler_metadata)
+    check_hint("max_seqlen_q", max_seqlen_q)
+    out, lse = kvcache.flash_attn_with_kvcache(
+        *(q, k_cache, v_cache, k, v),
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        page_table=page_table,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new,
+        num_splits=num_splits,
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
-        rotary_seqlens=rotary_seqlens,
-        cache_leftpad=cache_leftpad,
-    )
-    refuse(page_table=page_table, cu_seqlens_k_new=cu_seqlens_k_new, scheduler_metadata=scheduler_metadata)
-    out, lse = attend_to_cache(
-        q,
-        k_cache,
-        v_cache,
-        k,
-        v,
-        cache_seqlens,
-        cache_batch_idx,
-        cu_seqlens_q,
-        max_seqlen_q,
+        rotary_interleaved=rotary_interleaved,
+        return_lse=True,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,

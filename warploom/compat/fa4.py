@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.compat._shared import combine, refuse, refuse_splits, window
+from warploom.compat._shared import combine, refuse, splits, window
 from warploom.interface import attention
 from warploom.interface.checks import Window
 
@@ -53,7 +53,6 @@ def flash_attn_func(
     refuse(aux_tensors=aux_tensors, aux_scalars=aux_scalars, block_sparse_tensors=block_sparse_tensors)
     refuse(gather_bwd_recompute_p=gather_bwd_recompute_p, gather_bwd_token_chunk=gather_bwd_token_chunk)
     refuse(block_sparse_tensors_bwd=block_sparse_tensors_bwd)
-    refuse_splits(num_splits)
     return _attend(
         q,
         k,
@@ -66,6 +65,7 @@ def flash_attn_func(
         softmax_scale=softmax_scale,
         causal=causal,
         softcap=softcap,
+        num_splits=splits(num_splits),
         deterministic=deterministic,
     )
 
@@ -112,9 +112,8 @@ def flash_attn_varlen_func(
     refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
     refuse(aux_tensors=aux_tensors, aux_scalars=aux_scalars, block_sparse_tensors=block_sparse_tensors)
     refuse(gather_bwd_recompute_p=gather_bwd_recompute_p, gather_bwd_token_chunk=gather_bwd_token_chunk)
-    refuse(min_seqlen_k=min_seqlen_k, page_table=page_table, seqlen_k_per_split=seqlen_k_per_split)
+    refuse(min_seqlen_k=min_seqlen_k, seqlen_k_per_split=seqlen_k_per_split)
     refuse(scheduler_metadata=scheduler_metadata, disable_scheduler_metadata=disable_scheduler_metadata)
-    refuse_splits(num_splits)
     return _attend(
         q,
         k,
@@ -125,10 +124,12 @@ def flash_attn_varlen_func(
         return_lse,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
+        page_table=page_table,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
         softcap=softcap,
+        num_splits=splits(num_splits),
         deterministic=deterministic,
     )
 

@@ -27,7 +27,7 @@ def cutlass_blackwell_fmha_func(
     deterministic: bool = False,
 ) -> Tensor:
     """Dense or packed. A single query is a call like any other: it is scaled, merged and differentiable."""
-    refuse(page_table=page_table, seqlen_k=seqlen_k)
+    refuse(seqlen_k=seqlen_k)
     out: Tensor = attention.flash_attn_varlen_func(
         q,
         k,
@@ -37,6 +37,7 @@ def cutlass_blackwell_fmha_func(
         max_seq_len_q,
         max_seq_len_k,
         seqused_k=seqlen_kv,
+        page_table=page_table,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,

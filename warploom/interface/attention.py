@@ -7,7 +7,15 @@ from torch import Tensor
 
 from warploom.interface import dispatch, launch, ops, reference
 from warploom.interface.autograd import KernelAttention, wants_determinism
-from warploom.interface.checks import Window, check_buffer, check_flag, check_hint, make_problem, problem_for
+from warploom.interface.checks import (
+    Tiling,
+    Window,
+    check_buffer,
+    check_flag,
+    check_hint,
+    make_problem,
+    problem_for,
+)
 from warploom.interface.conditions import is_traced
 from warploom.interface.dropout import check_dropout, with_dropout
 from warploom.interface.layouts import deliver
@@ -35,6 +43,7 @@ def flash_attn_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
+    config: Tiling = None,
 ) -> Any:
     """Attention over (batch, length, heads, dim) tensors. Returns `out`, or `(out, lse)` with `return_lse`.
 
@@ -58,8 +67,9 @@ def flash_attn_func(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        config=config,
     )
-    return _attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
+    return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
 
 def flash_attn_varlen_func(
@@ -73,6 +83,8 @@ def flash_attn_varlen_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    num_splits: int | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     bottom_right: bool = True,
@@ -88,12 +100,14 @@ def flash_attn_varlen_func(
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
+    config: Tiling = None,
 ) -> Any:
     """Attention over sequences of different lengths, with the options of `flash_attn_func`.
 
     A side with `cu_seqlens` is packed as (tokens, heads, dim); one without is (batch, length, heads, dim).
     `seqused` counts the rows of each sequence that are in use. The others have no effect, and give 0.
     The maximum lengths are hints, which change no result.
+    With `page_table`, k and v are (pages, page size, heads, dim): see docs/serving.md, also for `num_splits`.
     """
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
@@ -105,6 +119,8 @@ def flash_attn_varlen_func(
         cu_seqlens_k,
         seqused_q,
         seqused_k,
+        page_table=page_table,
+        num_splits=num_splits,
         softmax_scale=softmax_scale,
         causal=causal,
         bottom_right=bottom_right,
@@ -116,31 +132,35 @@ def flash_attn_varlen_func(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        config=config,
     )
-    return _attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
+    return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
 
-def _attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tensor | None) -> Any:
+def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tensor | None) -> Any:
     deterministic, return_lse = (
         check_flag("deterministic", deterministic),
         check_flag("return_lse", return_lse),
     )
-    needs_gradient = problem.needs_gradient
-    if buffer is not None:
-        check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
-        if needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
-            raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
+    check_out(problem, buffer)
     lse: Tensor | None
     if is_traced(problem.q):
         out, lse = ops.forward(problem, deterministic)
     elif (target := dispatch.route(problem)) is None:
         out, lse = reference.attention(problem, return_lse)
-    elif needs_gradient:
+    elif problem.needs_gradient:
         out, lse = KernelAttention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
     else:
         out, lse, *_ = launch.forward(problem, target, buffer)
     out = deliver(out, buffer)
     return (out, lse) if return_lse else out
+
+
+def check_out(problem: Problem, buffer: Tensor | None) -> None:
+    if buffer is not None:
+        check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
+        if problem.needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
+            raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
 
 
 class Explanation(NamedTuple):
@@ -182,4 +202,6 @@ def explain(
         return Explanation(reason=reason)
     ordered = wants_determinism(check_flag("deterministic", deterministic))
     forward = dispatch.spec_for("forward", problem, target.arch)
+    if problem.fp8 or problem.page_table is not None:
+        return Explanation(forward.name)
     return Explanation(forward.name, dispatch.spec_for("backward", problem, target.arch, ordered).name)

@@ -12,9 +12,13 @@ import torch
 from torch import Tensor
 
 from warploom.interface.conditions import is_traced
-from warploom.interface.problem import FP8_DTYPES, Descales, Lengths, Problem
+from warploom.interface.problem import FP8_DTYPES, Configs, Descales, Lengths, Problem
+from warploom.kernels.spec import Config
 
 Window = Sequence[int | None] | None
+Tiling = Config | tuple[Config | None, Config | None] | None  # the forward's, or both passes'
+
+MAX_SPLITS = 256
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
@@ -41,14 +45,20 @@ def make_problem(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    page_table: Tensor | None = None,
+    num_splits: int | None = None,
+    config: Tiling = None,
 ) -> Problem:
     q, k, v = _autocast(q, k, v)
-    _check_operands(q, k, v, cu_seqlens_q is not None, cu_seqlens_k is not None)
+    _check_operands(q, k, v, cu_seqlens_q is not None, cu_seqlens_k is not None and page_table is None)
     batch, q_lengths = check_lengths("q", q, cu_seqlens_q, seqused_q, suffix="_q")
-    k_batch, k_lengths = check_lengths("k", k, cu_seqlens_k, seqused_k, suffix="_k")
+    if page_table is None:
+        k_batch, k_lengths = check_lengths("k", k, cu_seqlens_k, seqused_k, suffix="_k")
+    else:
+        k_batch, k_lengths = _check_pages(k, page_table, cu_seqlens_k, seqused_k)
     if batch != k_batch:
         q_name = "q" if cu_seqlens_q is None else "cu_seqlens_q"
-        k_name = "k" if cu_seqlens_k is None else "cu_seqlens_k"
+        k_name = "page_table" if page_table is not None else "k" if cu_seqlens_k is None else "cu_seqlens_k"
         raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
 
     *_, heads, dim = q.shape
@@ -77,6 +87,11 @@ def make_problem(
     if problem.fp8 or q_descale is not None or k_descale is not None or v_descale is not None:
         problem = problem._replace(descales=Descales(q_descale, k_descale, v_descale))
         _check_fp8(problem)
+    if page_table is not None or num_splits is not None:
+        problem = problem._replace(page_table=page_table, splits=num_splits)
+        _check_serving(problem)
+    if config is not None:
+        problem = problem._replace(configs=_configs(config))
     return problem
 
 
@@ -135,6 +150,8 @@ def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_
     """Check what a backward is given besides the problem."""
     if problem.fp8:
         raise ValueError(f"k is {problem.k.dtype}, and FP8 attention has no backward")
+    if problem.page_table is not None:
+        raise ValueError("page_table is given, and paged attention has no backward")
     check_float("out", out, problem.out_shape, problem.q)
     check_float("d_out", d_out, problem.out_shape, problem.q)
     check_float("lse", lse, problem.lse_shape, problem.q)
@@ -242,6 +259,60 @@ def _check_fp8(problem: Problem) -> None:
     check_no_gradient("FP8 attention", **operands, **descales, learnable_sink=problem.sink)
 
 
+def _check_serving(problem: Problem) -> None:
+    if problem.splits is not None:
+        check_count("num_splits", problem.splits)
+        if problem.splits > MAX_SPLITS:
+            raise ValueError(f"num_splits must be at most {MAX_SPLITS}, not {problem.splits}")
+    if problem.precise:
+        raise ValueError("precise=True is for training, and takes neither page_table nor num_splits")
+    if problem.page_table is not None:
+        check_no_gradient(
+            "paged attention", q=problem.q, k=problem.k, v=problem.v, learnable_sink=problem.sink
+        )
+
+
+def _check_pages(
+    k: Tensor, table: Tensor, offsets: Tensor | None, used: Tensor | None
+) -> tuple[int, Lengths]:
+    """The batch size, and the lengths. Offsets place nothing here: only their differences count."""
+    check_indices("page_table", table, k, "k", rank=2)
+    batch = table.shape[0]
+    if offsets is not None:
+        check_like("cu_seqlens_k", offsets, (batch + 1,), torch.int32, k, "k")
+        used = offsets.diff() if used is None else used
+    if used is not None:
+        check_like("seqused_k", used, (batch,), torch.int32, k, "k")
+    lengths = Lengths(None, None if used is None else used.contiguous())
+    if checks_values(k):
+        pages, size = k.shape[:2]
+        _check_length_values("k", "_k", lengths, batch, rows=size * table.shape[1])
+        bad = (table < 0) | (table >= pages)
+        if used is not None:
+            bad &= torch.arange(table.shape[1], device=k.device) * size < used[:, None]
+        for row, column in bad.nonzero()[:1].tolist():
+            raise ValueError(f"page_table[{row}, {column}] is {table[row, column]}, but k has {pages} pages")
+    return batch, lengths
+
+
+def checks_values(x: Tensor) -> bool:
+    """Whether the user has asked for the checks that read tensors, and so wait for the device."""
+    return os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1" and not is_traced(x)
+
+
+def _configs(config: Any) -> Configs:
+    pair = (config, None) if isinstance(config, Config) else config
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_config, pair))):
+        raise TypeError(
+            f"config must be a warploom.Config of ints, or a (forward, backward) pair, not {config!r}"
+        )
+    return Configs(*pair)
+
+
+def _is_config(value: Any) -> bool:
+    return value is None or (isinstance(value, Config) and all(isinstance(field, int) for field in value))
+
+
 def check_lengths(
     name: str, x: Tensor, offsets: Tensor | None, used: Tensor | None, suffix: str = ""
 ) -> tuple[int, Lengths]:
@@ -259,17 +330,22 @@ def check_lengths(
         if used.shape[0] != batch:
             raise ValueError(f"seqused{suffix} has {used.shape[0]} entries for a batch of {batch}")
     lengths = Lengths(offsets, used)
-    if os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1" and not is_traced(x):
+    if checks_values(x):
         _check_length_values(name, suffix, lengths, batch, rows=x.shape[-3])
     return batch, lengths
 
 
-def _index_vector(name: str, tensor: Tensor, like: Tensor, like_name: str) -> Tensor:
+def check_indices(name: str, tensor: Tensor, like: Tensor, like_name: str, rank: int = 1) -> None:
     check_tensor(name, tensor, like, like_name)
     if tensor.dtype != torch.int32:
         raise TypeError(f"{name} must be torch.int32, not {tensor.dtype}")
-    if tensor.ndim != 1:
-        raise ValueError(f"{name} must have one dimension; it has shape {tuple(tensor.shape)}")
+    if tensor.ndim != rank:
+        wanted = "one dimension" if rank == 1 else f"{rank} dimensions"
+        raise ValueError(f"{name} must have {wanted}; it has shape {tuple(tensor.shape)}")
+
+
+def _index_vector(name: str, tensor: Tensor, like: Tensor, like_name: str) -> Tensor:
+    check_indices(name, tensor, like, like_name)
     return tensor.contiguous()
 
 

@@ -8,7 +8,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether torch is recording the ops on x, so that x may have no values, and a bare launch would be missed.
+    """Whether torch is recording the ops on x. Then x may have no values, and a bare launch is missed.
 
     It does so in a compiler, through a tensor subclass, or in a dispatch mode of its own such as make_fx's or
     selective checkpointing's. A user's mode is left to see what an eager call does.

@@ -1,5 +1,6 @@
 """Chooses the kernel for a problem, or says why it takes the reference path."""
 
+import math
 import os
 import warnings
 from functools import cache
@@ -10,9 +11,13 @@ from warploom.interface import bundle
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target, target_of
 from warploom.kernels import tuning
-from warploom.kernels.spec import KernelSpec, Mask, Pass
+from warploom.kernels.spec import FP8, KernelSpec, Mask, Pass
 
-_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
+_PAGE_STEP = 16
+_FP8_DIM_STEP, _FP8_PADDING = 16, 64
+_MOST_PACKED = 64
+_SHORT_SERVING_ROWS = 64
 MAX_ROWS = 2**29  # so that a row, an offset and a window add up within 32 bits
 _MAX_TILES = 2**30
 # Outside this range a factor can take a logit out of fp32.
@@ -48,7 +53,7 @@ def fall_back(reason: str, target: Target | None) -> None:
 
 def is_empty(problem: Problem) -> bool:
     """There is no score to compute, and a tensor map cannot describe an empty tensor."""
-    return not (problem.batch and problem.q.numel() and problem.k.numel())
+    return not (problem.batch and problem.q.numel() and problem.k.numel() and problem.key_rows)
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -57,14 +62,14 @@ def obstacle(problem: Problem) -> str | None:
     if problem.dropout:
         return NO_DROPOUT
     if k.dtype not in _DTYPES:
-        return f"k is {k.dtype}, and the kernels take bfloat16 and float16"
-    q_shape, v_shape = q.shape, v.shape
+        return f"k is {k.dtype}, and the kernels take bfloat16, float16 and float8_e4m3fn"
+    q_shape, v_shape, step = q.shape, v.shape, _FP8_DIM_STEP if problem.fp8 else tuning.HEAD_DIM_STEP
     for name, dim in ("q", q_shape[-1]), ("v", v_shape[-1]):
-        if dim % tuning.HEAD_DIM_STEP or dim > tuning.MAX_HEAD_DIM:
-            return (
-                f"{name} has head dim {dim}, and the kernels take multiples of 8 up to {tuning.MAX_HEAD_DIM}"
-            )
-    if q_shape[-3] > MAX_ROWS or v_shape[-3] > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
+        if dim % step or dim > tuning.MAX_HEAD_DIM:
+            return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {tuning.MAX_HEAD_DIM}"
+    if problem.page_table is not None and problem.page_table.shape[1] > 1 and v_shape[1] % _PAGE_STEP:
+        return f"k has pages of {v_shape[1]} rows, and the kernels take multiples of {_PAGE_STEP}"
+    if q_shape[-3] > MAX_ROWS or problem.key_rows > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
         return "q or k has more than 2^29 rows, or the batch has more than 2^30 heads in all"
     if abs(problem.scale) > _LARGEST_FACTOR:
         return "softmax_scale is so large that the logits could overflow fp32"
@@ -80,7 +85,8 @@ def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = Fals
 
 
 def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:
-    q_shape, v_shape, ragged = problem.q.shape, problem.v.shape, problem.ragged
+    serving = kind == "forward" and problem.serving
+    q_shape, v_shape, ragged = problem.q.shape, problem.v.shape, serving or problem.ragged
     mask: Mask = "window"
     if problem.left is None and problem.right in (None, 0):
         mask = "full" if problem.right is None else "causal"
@@ -88,7 +94,36 @@ def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = 
     has_offset = problem.bottom_right and (mask != "full" or alibi) and (ragged or q_shape[1] != v_shape[1])
     prescale = not (softcap or alibi or _SMALLEST_FACTOR < problem.scale <= _LARGEST_FUSED_SCALE)
     flags = has_offset, ragged, softcap, alibi, prescale, deterministic, problem.precise
-    return _spec(kind, arch, problem.q.dtype, q_shape[-1], v_shape[-1], mask, flags)
+    spec = _spec(kind, arch, problem.q.dtype, q_shape[-1], v_shape[-1], mask, flags)
+    return _for_serving(spec, problem) if serving else spec
+
+
+def _for_serving(spec: KernelSpec, problem: Problem) -> KernelSpec:
+    *_, rows, heads, _ = problem.q.shape
+    pack, table = _pack(heads // problem.k.shape[-2]), problem.page_table
+    mean_rows = rows if problem.q.ndim == 4 else rows / problem.batch
+    # Under a window, a tile's height decides the order of its keys, and one split promises the same bits.
+    short = mean_rows * pack <= _SHORT_SERVING_ROWS and not (problem.splits == 1 and spec.mask == "window")
+    page_size = None if table is None else problem.k.shape[1] if table.shape[1] > 1 else 0
+    return _serving_spec(spec, pack, short, problem.fp8, page_size)
+
+
+@cache
+def _pack(group: int) -> int:
+    return max(count for count in range(1, _MOST_PACKED + 1) if group % count == 0)
+
+
+@cache
+def _serving_spec(spec: KernelSpec, pack: int, short: bool, fp8: bool, page_size: int | None) -> KernelSpec:
+    """A page size of 0 stands for one page that holds the whole sequence."""
+    spec = spec._replace(serving=True, pack=pack, short=short, fp8_cache=fp8)
+    if fp8:  # such a kernel looks at the scale itself, once it has the descales
+        qk_dim, v_dim = (-(-dim // _FP8_PADDING) * _FP8_PADDING for dim in (spec.qk_dim, spec.v_dim))
+        spec = spec._replace(qk_dim=qk_dim, v_dim=v_dim, prescale=False)
+    config = tuning.serving_config(spec)
+    return spec._replace(
+        config=config, page_rows=0 if page_size is None else math.gcd(page_size, config.tile_k)
+    )
 
 
 @cache

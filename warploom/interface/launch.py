@@ -11,6 +11,7 @@ from torch import Tensor
 from warploom.interface.dispatch import spec_for
 from warploom.interface.layouts import allocate, batched, overlap, readable, writable
 from warploom.interface.problem import Problem
+from warploom.interface.splits import split_count
 from warploom.interface.targets import Target
 from warploom.kernels.spec import ROW_STATE, KernelSpec, most_blocks, plan_ints
 
@@ -33,15 +34,16 @@ def forward(
     A precise forward also returns what its backward needs: out's residual, and the state of each row.
     """
     q, spec = problem.q, spec_for("forward", problem, target.arch)
-    out = writable(buffer, q, problem.out_shape, (q, problem.k, problem.v))
+    out = writable(buffer, problem.out_shape, problem.out_dtype, q.device, (q, problem.k, problem.v))
     if lse is None or any(overlap(lse, x) for x in (q, problem.k, problem.v, out)):
         lse = allocate(problem.lse_shape, torch.float32, q.device)
     precision: tuple[Tensor, ...] = ()
     if spec.precise:
         row_state = allocate((len(ROW_STATE), *_by_head(lse).shape), torch.float32, q.device)
-        precision = writable(None, q, problem.out_shape, ()), row_state
-    plan = None if spec.static_schedule else _plan(spec, problem, q, spec.config.tile_q)
-    target.function(spec)(*_call(problem, target, batched(out), lse, precision), plan)
+        precision = allocate(problem.out_shape, q.dtype, q.device), row_state
+    plan = None if spec.static_schedule else _plan(spec, problem, q, spec.positions)
+    serving = _serving(spec, problem, target) if spec.serving else ()
+    target.function(spec)(*_call(spec, problem, target, batched(out), lse, precision), plan, *serving)
     return out, lse, *precision
 
 
@@ -59,10 +61,13 @@ def backward(
     q, k, v, sink = problem.q, problem.k, problem.v, problem.sink
     spec = spec_for("backward", problem, target.arch, deterministic)
     inputs = q, k, v, out, d_out
-    dq, dk, dv = (writable(buffer, x, x.shape, inputs) for buffer, x in zip(buffers, (q, k, v), strict=True))
+    dq, dk, dv = (
+        writable(buffer, x.shape, x.dtype, x.device, inputs)
+        for buffer, x in zip(buffers, (q, k, v), strict=True)
+    )
     sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, q.device)
     target.function(spec)(
-        *_call(problem, target, readable(_cast(out, q.dtype)), _cast(lse, torch.float32), precision),
+        *_call(spec, problem, target, readable(_cast(out, q.dtype)), _cast(lse, torch.float32), precision),
         readable(_cast(d_out, q.dtype)),
         *map(batched, (dq, dk, dv)),
         *(
@@ -74,6 +79,20 @@ def backward(
     if sink is None or sink_terms is None:
         return dq, dk, dv, None
     return dq, dk, dv, _by_head(sink_terms).sum((0, 2)).to(sink.dtype)
+
+
+def _serving(spec: KernelSpec, problem: Problem, target: Target) -> tuple[Any, ...]:
+    device, splits = problem.q.device, split_count(spec, problem, target.sm_count)
+    one = _absent(device, torch.float32, 2) if spec.fp8_cache else None
+    if splits == 1:
+        partials = _absent(device, torch.float32, 5), _absent(device, torch.float32, 4)
+    else:
+        shapes = (1, *problem.out_shape)[-4:], (1, *problem.lse_shape)[-3:]
+        partials = (
+            allocate((splits, *shapes[0]), torch.float32, device),
+            allocate((splits, *shapes[1]), torch.float32, device),
+        )
+    return problem.page_table, *(one if x is None else x for x in problem.descales), splits, *partials
 
 
 def _scratch_blocks(spec: KernelSpec, batch: int, shape: tuple[int, ...]) -> int:
@@ -103,16 +122,16 @@ def _plan(spec: KernelSpec, problem: Problem, own: Tensor, tile: int) -> Tensor:
 
 
 def _call(
-    problem: Problem, target: Target, out: Tensor, lse: Tensor, precision: Sequence[Tensor]
+    spec: KernelSpec, problem: Problem, target: Target, out: Tensor, lse: Tensor, precision: Sequence[Tensor]
 ) -> tuple[Any, ...]:
     """The arguments that both passes start with."""
     q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
     device, slopes, sink = q.device, problem.alibi_slopes, problem.sink
     lengths: Sequence[Tensor | None] = _DENSE
-    if problem.ragged:
+    if spec.ragged:
         absent = _absent(device, torch.int32, 1)
         lengths = [absent if x is None else x for x in problem.q_lengths + problem.k_lengths]
-    everything = q.shape[1] + k.shape[1]
+    everything = q.shape[1] + problem.key_rows
     return (
         q,
         k,

@@ -13,7 +13,7 @@ def is_mappable(x: Tensor) -> bool:
     if x.data_ptr() % _ALIGNMENT or x.is_neg():
         return False
     if x.is_contiguous():
-        return True
+        return True  # dispatch has checked the head dim
     *outer, inner = x.stride()
     steps = [step * x.element_size() for step, side in zip(outer, x.shape, strict=False) if side > 1]
     return inner == 1 and all(step % _ALIGNMENT == 0 and step < _MAX_STRIDE for step in steps)
@@ -29,11 +29,17 @@ def batched(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x[None]
 
 
-def writable(buffer: Tensor | None, like: Tensor, shape: tuple[int, ...], others: Iterable[Tensor]) -> Tensor:
+def writable(
+    buffer: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    others: Iterable[Tensor],
+) -> Tensor:
     """The caller's buffer if a kernel can write it while it uses `others`, or else a new tensor."""
     if buffer is not None and is_mappable(buffer) and not any(overlap(buffer, other) for other in others):
         return buffer
-    return allocate(shape, like.dtype, like.device)
+    return allocate(shape, dtype, device)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ from warploom.interface.checks import check_like, check_upstream, make_problem
 from warploom.interface.dropout import check_dropout
 from warploom.interface.problem import Dropout, Problem
 from warploom.interface.reference.passes import without_autocast
-from warploom.kernels.spec import ROW_STATE
+from warploom.kernels.spec import ROW_STATE, Config
 
 
 class Arguments(NamedTuple):
@@ -34,6 +34,7 @@ class Arguments(NamedTuple):
     q_descale: Tensor | None
     k_descale: Tensor | None
     v_descale: Tensor | None
+    page_table: Tensor | None
     dropout_seed: Tensor | None
     dropout_p: float
     softmax_scale: float
@@ -43,11 +44,16 @@ class Arguments(NamedTuple):
     bottom_right: bool
     precise: bool
     deterministic: bool
+    num_splits: int | None
+    forward_config: list[int] | None
+    backward_config: list[int] | None
 
     def problem(self) -> Problem:
         """Checks all again: a saved graph can be given any tensors, and only now do lengths have values."""
         options = self._asdict()
         window = options.pop("window_left"), options.pop("window_right")
+        chosen = options.pop("forward_config"), options.pop("backward_config")
+        options["config"] = tuple(fields and Config(*fields) for fields in chosen)
         del options["dropout_seed"], options["dropout_p"], options["deterministic"]
         with without_autocast(self.q):  # the graph holds its own casts
             problem = make_problem(**options, window_size=window)
@@ -63,8 +69,17 @@ def flatten(problem: Problem, deterministic: bool) -> Arguments:
     dropout_p, seed = problem.dropout or (0.0, None)
     return Arguments(
         *(problem.q, problem.k, problem.v, problem.sink, *problem.q_lengths, *problem.k_lengths),
-        *(problem.alibi_slopes, *problem.descales, seed, dropout_p, problem.scale, problem.softcap),
+        *(
+            problem.alibi_slopes,
+            *problem.descales,
+            problem.page_table,
+            seed,
+            dropout_p,
+            problem.scale,
+            problem.softcap,
+        ),
         *(problem.left, problem.right, problem.bottom_right, problem.precise, deterministic),
+        *(problem.splits, *(None if config is None else list(config) for config in problem.configs)),
     )
 
 
@@ -82,7 +97,14 @@ def backward(
     return dq, dk, dv, None if problem.sink is None else d_sink
 
 
-_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", int | None: "SymInt?", bool: "bool"}
+_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    int | None: "SymInt?",
+    bool: "bool",
+    list[int] | None: "int[]?",
+}
 _ARGUMENTS = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Arguments.__annotations__.items())
 _UPSTREAM = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor? residual, Tensor? row_state"
 _RESULTS = "(Tensor, Tensor, Tensor, Tensor)"

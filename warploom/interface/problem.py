@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.kernels.spec import Config
+
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -36,10 +38,18 @@ class Dropout(NamedTuple):
     seed: Tensor  # two 32-bit words as int64. Both passes derive the mask from it.
 
 
+class Configs(NamedTuple):
+    """The caller's choice of tiles. None leaves it to dispatch."""
+
+    forward: Config | None = None
+    backward: Config | None = None
+
+
 class Problem(NamedTuple):
     """Row i sees key j when `i + offset - left <= j <= i + offset + right`.
 
     A side is (batch, length, heads, dim), or (tokens, heads, dim) if its `Lengths` has offsets.
+    With a page table, k and v are (pages, page size, heads, dim). A bad page id is clamped.
     """
 
     q: Tensor
@@ -58,6 +68,19 @@ class Problem(NamedTuple):
     precise: bool = False
     descales: Descales = Descales()
     dropout: Dropout | None = None
+    page_table: Tensor | None = None  # int32 (batch, pages)
+    splits: int | None = None  # of each row's keys, among SMs. 0 asks for the best count.
+    configs: Configs = Configs()
+
+    @property
+    def serving(self) -> bool:
+        """Whether the forward needs what only a serving kernel has."""
+        return self.page_table is not None or self.splits is not None or self.k.dtype in FP8_DTYPES
+
+    @property
+    def key_rows(self) -> int:
+        """No sequence has more keys."""
+        return self.k.shape[-3] if self.page_table is None else self.k.shape[1] * self.page_table.shape[1]
 
     @property
     def fp8(self) -> bool:
@@ -71,7 +94,8 @@ class Problem(NamedTuple):
     @property
     def ragged(self) -> bool:
         (q_offsets, q_used), (k_offsets, k_used) = self.q_lengths, self.k_lengths
-        return not (q_offsets is None and q_used is None and k_offsets is None and k_used is None)
+        dense = q_offsets is None and q_used is None and k_offsets is None and k_used is None
+        return not (dense and self.page_table is None)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -107,7 +131,23 @@ def save(ctx: Any, problem: Problem, *results: Tensor) -> None:
     Every tensor goes through `save_for_backward`, so that checkpointing can free it and an in-place edit
     is noticed.
     """
-    q, k, v, batch, q_lengths, k_lengths, *options, slopes, sink, precise, _, ctx.dropout = problem
+    (
+        q,
+        k,
+        v,
+        batch,
+        q_lengths,
+        k_lengths,
+        *options,
+        slopes,
+        sink,
+        precise,
+        _,
+        ctx.dropout,
+        _,
+        _,
+        ctx.configs,
+    ) = problem
     ctx.save_for_backward(q, k, v, slopes, sink, *q_lengths, *k_lengths, *results)
     ctx.batch, ctx.options, ctx.precise = batch, options, precise
     ctx.set_materialize_grads(False)
@@ -118,4 +158,4 @@ def restore(ctx: Any) -> tuple[Problem, list[Tensor]]:
     q, k, v, slopes, sink, q_offsets, q_used, k_offsets, k_used, *results = ctx.saved_tensors
     lengths = Lengths(q_offsets, q_used), Lengths(k_offsets, k_used)
     fields = q, k, v, ctx.batch, *lengths, *ctx.options, slopes, sink, ctx.precise
-    return Problem._make((*fields, Descales(), ctx.dropout)), results
+    return Problem._make((*fields, Descales(), ctx.dropout, None, None, ctx.configs)), results

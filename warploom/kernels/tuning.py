@@ -76,8 +76,8 @@ def _blackwell_backward(qk_dim: int, v_dim: int) -> Config:
     return Config(tile_q=64, tile_k=128, stages=2 if fits(fixed + 2 * 64 * qk_dim) else 1)
 
 
-def serving_config(spec: KernelSpec, short: bool) -> Config:
-    """For the spec, whatever its own config. `short` asks for the fewest rows, and keeps the key tile."""
+def serving_config(spec: KernelSpec) -> Config:
+    """For the spec, whatever its own config. A short one has the fewest rows, and the same key tile."""
     if spec.family == "hopper":
         heights, widest = (128, 64), 128 if spec.v_dim <= 128 else 64
     else:  # the warps of a second half convert an FP8 cache instead
@@ -89,7 +89,7 @@ def serving_config(spec: KernelSpec, short: bool) -> Config:
         if _inputs_fit(spec, Config(tile_q, tile_k, 2))
     )
     polynomial = _polynomial(spec.arch, spec.qk_dim, spec.v_dim)
-    deepest_first = (Config(heights[-1] if short else tile_q, tile_k, n, polynomial) for n in (4, 3, 2))
+    deepest_first = (Config(heights[-1] if spec.short else tile_q, tile_k, n, polynomial) for n in (4, 3, 2))
     return next(config for config in deepest_first if _inputs_fit(spec, config))
 
 

@@ -114,6 +114,7 @@ def _plain(problem: Problem) -> bool:
     return (
         not problem.softcap
         and not problem.fp8
+        and problem.page_table is None
         and problem.alibi_slopes is None
         and problem.sink is None
         and problem.dropout is None

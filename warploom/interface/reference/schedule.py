@@ -38,7 +38,7 @@ def groups(problem: Problem, sequences: Sequences) -> Iterator[Group]:
 
 def reach(problem: Problem) -> tuple[int, int]:
     """The band's (left, right), cut to a size that hides no more keys and cannot overflow."""
-    everything = problem.q.shape[-3] + problem.k.shape[-3]
+    everything = problem.q.shape[-3] + problem.key_rows
     left, right = (everything if n is None else min(n, everything) for n in (problem.left, problem.right))
     return left, right
 
@@ -81,7 +81,7 @@ def _from_bounds(problem: Problem, sequences: Sequences) -> Iterator[Group]:
         # Each sequence may end in a partial block. At the mean length, that at most doubles the rows.
         height = min(-(-rows // batch), BLOCK_ROWS)
         count = (rows + batch * (height - 1)) // height
-    width = min(height + sum(reach(problem)), problem.k.shape[-3])
+    width = min(height + sum(reach(problem)), problem.key_rows)
     return _split(problem, Group(*_number_blocks(sequences.queries.length, height, count), height, width))
 
 

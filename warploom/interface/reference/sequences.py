@@ -24,7 +24,7 @@ class Sequences(NamedTuple):
 def locate(problem: Problem) -> Sequences:
     return Sequences(
         spans_of(problem.q, problem.q_lengths, problem.batch),
-        spans_of(problem.k, problem.k_lengths, problem.batch),
+        spans_of(problem.k, problem.k_lengths, problem.batch, problem.key_rows),
     )
 
 
@@ -38,8 +38,9 @@ def on_host(x: Tensor) -> bool:
     return x.device.type == "cpu"
 
 
-def spans_of(x: Tensor, lengths: Lengths, batch: int) -> Spans:
-    rows = x.shape[-3]
+def spans_of(x: Tensor, lengths: Lengths, batch: int, rows: int | None = None) -> Spans:
+    """`rows` is for a paged side, whose entries and rows then count in its table."""
+    rows = x.shape[-3] if rows is None else rows
     zeros = torch.zeros(batch, dtype=torch.int64, device=x.device)
     if lengths.offsets is None:
         spans = Spans(torch.arange(batch, device=x.device), zeros, zeros + rows)

@@ -36,7 +36,7 @@ class Buffer:
 class Rows(NamedTuple):
     """Which rows of one side a tile holds."""
 
-    entry: Tensor  # (blocks, 1)
+    entry: Tensor  # (blocks, 1), or like `row` if they are pages
     row: Tensor  # (blocks, rows); 0 at padding
     padding: Tensor  # (blocks, rows)
     key_heads: int
@@ -94,7 +94,7 @@ class QueryBlocks:
             position = first + torch.arange(
                 start, min(start + TILE_KEYS, self.group.width), device=end.device
             )
-            rows = self._rows(self._k_entry, self._k_start + position, padding=position >= end)
+            rows = self._through_pages(self._rows(self._k_entry, self._k_start + position, position >= end))
             k, v = rows.read(self.problem.k, self._descales.k), rows.read(self.problem.v, self._descales.v)
             yield KeyTile(rows, position[:, None], k, v)
 
@@ -131,6 +131,14 @@ class QueryBlocks:
             return self.q.new_full(shape, -math.inf)
         per_row = self.problem.sink.to(self.dtype).repeat_interleave(self.group.height)
         return per_row.view(shape[1:]).expand(shape)
+
+    def _through_pages(self, rows: Rows) -> Rows:
+        table, (pages, size, *_) = self.problem.page_table, self.problem.k.shape
+        if table is None:
+            return rows
+        return rows._replace(
+            entry=table[rows.entry, rows.row // size].clamp(0, pages - 1), row=rows.row % size
+        )
 
     def _rows(self, entry: Tensor, row: Tensor, padding: Tensor) -> Rows:
         return Rows(entry, row.masked_fill(padding, 0), padding, self.problem.k.shape[-2], self.dtype)

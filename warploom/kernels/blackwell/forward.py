@@ -27,10 +27,10 @@ from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import VECTOR, Call, Options, element_type, itemsize, weight_type
-from warploom.kernels.common.combine import combine_splits
-from warploom.kernels.common.inputs import Inputs, InputShapes
 from warploom.kernels.common.channel import Channel, initialise_together
+from warploom.kernels.common.combine import combine_splits
 from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.inputs import Inputs, InputShapes
 from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand

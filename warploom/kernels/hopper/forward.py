@@ -20,9 +20,9 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels import tuning
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
+from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.combine import combine_splits
 from warploom.kernels.common.inputs import Inputs, InputShapes
-from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
