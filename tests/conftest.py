@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.kernels.cases", "tests.kernels.machine")
+pytest.register_assert_rewrite("tests.kernels.cases", "tests.kernels.machine", "tests.serving.caches")
 
 from tests.kernels.machine import Machine  # noqa: E402
 

@@ -320,8 +320,9 @@ def test_a_window_costs_length_times_window(layout, monkeypatch):
     )
     rows = (length,) if lengths else (1, length)
     q, k, v = operands(rows, rows, heads=1, key_heads=1, dim=dim)
+    problem = make_problem(q, k, v, window_size=(window, 0), **lengths)
     with FlopCounterMode(display=False) as counter:
-        both_passes(q, k, v, q, window_size=(window, 0), **lengths)
+        reference.backward(problem, *reference.attention(problem, True), q, None)
     seven_products = 7 * 2 * dim * length * window
     assert seven_products < counter.get_total_flops() < 2.2 * seven_products
 

@@ -79,10 +79,10 @@ from warploom.interface import targets
 from warploom.native import gpu
 PACKED.case([20, 50], [30, 70]).check(Machine({arch!r}))
 assert gpu.load(targets.compiled(PACKED.spec("backward", {arch!r})))
-print([name for name, module in sys.modules.items() if module and ("cutlass" in name or "kernels.c" in name)])
+print([name for name, module in sys.modules.items() if module and name.startswith(("cutlass", "warploom.kernels.c"))])
 """
     loaded = run_python("-c", program, WARPLOOM_BUNDLE=folder, WARPLOOM_CACHE_DIR=tmp_path / "unused")
-    assert loaded.strip() == "['tests.kernels.cases']"
+    assert loaded.strip() == "[]"
     assert not (tmp_path / "unused").exists()
 
 
@@ -141,7 +141,9 @@ def test_eight_processes_fill_one_cache_while_a_writer_is_killed(compiled):
 
 
 def test_precompile_builds_what_calls_ask_for_and_only_once(arch, compiled, capsys):
-    text = f"precompile --arch {arch} --jobs 1 --dims 32 64 128 192/128 256 --dtypes bfloat16 float16"
+    text = (
+        f"precompile --arch {arch} --jobs 1 --dims 32 64 64/128 96 128 192/128 256 --dtypes bfloat16 float16"
+    )
     text += " --masks full causal window --features softcap alibi top-left unusual-scale deterministic"
     assert command(text) == 0
     built = compiled()

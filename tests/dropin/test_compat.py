@@ -96,16 +96,12 @@ def test_no_option_is_ignored(function):
     ours = {"seqlen_kv": "seqused_k", "max_seq_len_q": "max_seqlen_q", "max_seq_len_k": "max_seqlen_k"}
     shape_the_result = {"return_attn_probs", "return_softmax_lse", "return_lse"}
     for name in set(inspect.signature(function).parameters) - {*required, *shape_the_result}:
-        if name == "rotary_interleaved":  # it describes rotary_cos and rotary_sin, which are refused
-            continue
         pattern = rf"\b{ours.get(name, name)}\b"
         with pytest.raises((NotImplementedError, TypeError, ValueError), match=pattern):
             function(**required, **{name: object()})
 
 
-@pytest.mark.parametrize(
-    "option", [{"num_splits": 2}, {"pack_gqa": True}, {"sm_margin": 8}, {"attention_chunk": 4}, {"qv": Q}]
-)
+@pytest.mark.parametrize("option", [{"pack_gqa": True}, {"sm_margin": 8}, {"attention_chunk": 4}, {"qv": Q}])
 def test_what_we_lack_names_itself(option):
     with pytest.raises(NotImplementedError, match=next(iter(option))):
         fa3.flash_attn_func(Q, K, V, **option)
@@ -230,7 +226,7 @@ def test_a_cache_is_appended_to_in_place(peer, results):
     assert_same(result[:2], oracle.attention(Q[:, 4:6], K, V, causal=True))
     assert_identical(v_cache[[2, 0], :6], V)
     assert v_cache[1].isnan().all()
-    with pytest.raises(RuntimeError, match="no room in k_cache"):
+    with pytest.raises(ValueError, match="no room for k"):
         attend(*step, cache_seqlens=7, **options)
 
 

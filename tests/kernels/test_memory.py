@@ -59,7 +59,9 @@ def test_rows_outside_every_sequence_are_written_as_zeros(machine, starts):
 def test_dirty_scratch_gives_the_same_bits_as_clean_scratch(machine, monkeypatch):
     case = PACKED.case([128, 65, 7], [128, 65, 7], heads=1)
     dirty, allocate = case.check(machine), launch._scratch
-    monkeypatch.setattr(launch, "_scratch", lambda *args: [x.zero_() for x in allocate(*args)])
+    monkeypatch.setattr(
+        launch, "_scratch", lambda *args: [x if x is None else x.zero_() for x in allocate(*args)]
+    )
     assert_same_bits(case.run(machine), dirty)
 
 

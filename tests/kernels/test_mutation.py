@@ -70,7 +70,7 @@ class Subject:
         else:
             len_q = max(len_q, len_k)
         # Tiles without keys come last.
-        self.case = variant.case([len_q, 3, 20, 20], [len_k, 5, 0, 0], heads=1)
+        self.case = variant.case([len_q, 3, 20, 20, 0, 0], [len_k, 5, 0, 0, 9, 9], heads=1)
         self.out, self.lse = warploom.flash_attn_forward(*self.case[:3], **self.case.options)
 
     def run(self, number, attempt):

@@ -25,7 +25,7 @@ def test_every_wait_is_blamed_on_the_line_of_python_that_waits(arch, kind):
     sources = {each.source for code in programs for each in code.statements if "try_wait" in each.modifiers}
     assert len(sources) > 5
     for source in sources:
-        assert re.search(r"wait|acquire|load|next", python_at(source, spec.family)), source
+        assert re.search(r"wait|acquire|reclaim|drain|load|next", python_at(source, spec.family)), source
 
 
 def test_sums_in_no_fixed_order_are_an_error_if_asked(arch):

@@ -57,7 +57,7 @@ def test_rows_with_no_visible_key(machine):
 
 def test_a_tile_with_no_visible_key_at_all(machine):
     tile_q, _ = SHIFTED.tiles(machine.arch)
-    SHIFTED.case(tile_q + 9, 3, heads=1).check(machine)
+    SHIFTED.case(tile_q + 30, 24, heads=1).check(machine)
 
 
 def test_keys_that_nobody_sees_get_exact_zeros(machine):

@@ -104,7 +104,7 @@ class WarpOrder:
         self._by_role: list[Array] = list(self._clocks)  # views
         self._fenced_release: Array | None = None
         self._relaxed_reads: Array | None = None
-        self.tensor_visible = agents.new_clock()[TENSOR]
+        self.tensor_visible, self._fenced_by_lanes = agents.new_clock()[:2]
 
     def clock(self, alone: bool) -> Array:
         return self._by_role[alone]
@@ -127,6 +127,7 @@ class WarpOrder:
         clock = self._by_role[_LEADER].copy()
         if not alone:
             clock[FORMAL, self.lanes.index] = self.lanes.time
+            join(clock[TENSOR], self._fenced_by_lanes)
         return clock
 
     def acquire(self, clock: Array, alone: bool) -> None:
@@ -168,8 +169,9 @@ class WarpOrder:
         clocks = self._clocks[int(alone) :]
         join(clocks[:, row], clocks[:, CAUSAL])
 
-    def fence_tensor_before(self) -> None:
-        join(self._clocks[:, TENSOR], self._clocks[:, FORMAL])
+    def fence_tensor_before(self, alone: bool) -> None:
+        """Each lane fences its own share of an access. So one lane's arrival covers all only if they meet."""
+        join(self._by_role[_LEADER][TENSOR] if alone else self._fenced_by_lanes, self.clock(alone)[FORMAL])
 
     def fence_tensor_after(self, alone: bool) -> None:
         join(self.tensor_visible, self.clock(alone)[TENSOR])

@@ -150,7 +150,7 @@ def _table(
         check_indices("page_table", page_table, q, "q", rank=2)
     name, count = ("k_cache", k_cache.shape[0]) if page_table is None else ("page_table", page_table.shape[0])
     if entries is None:
-        if count < batch:
+        if count < batch or (count > batch and page_table is not None):
             raise ValueError(f"q has a batch of {batch}, but {name} has a batch of {count}")
         return page_table
     check_like("cache_batch_idx", entries, (batch,), torch.int32, q)

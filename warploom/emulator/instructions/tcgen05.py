@@ -3,12 +3,13 @@
 import numpy as np
 
 from warploom.emulator.decode import Instruction, aligned, decodes
-from warploom.emulator.errors import IllegalInstruction, MemoryFault, Unsupported
+from warploom.emulator.errors import Hazard, IllegalInstruction, MemoryFault, Unsupported
 from warploom.emulator.instructions.addressing import Pointer
 from warploom.emulator.order import CAUSAL, FORMAL, Access
+from warploom.emulator.ptx import Statement
 from warploom.emulator.queues import Queue
 from warploom.emulator.tmem import ROWS, Region, split_address
-from warploom.emulator.values import F32, U32, WARP_SIZE
+from warploom.emulator.values import F32, U32, WARP_SIZE, Array, DType
 from warploom.emulator.warp import YIELD, Operation, Signal, Wait, Warp
 
 _GROUPS = {"cta_group::1": 1, "cta_group::2": 2}
@@ -118,6 +119,34 @@ def _registers(instruction: Instruction, position: int) -> list[int]:
     return slots
 
 
+class _Loading:
+    """Stands in a register between its tcgen05.ld and the wait."""
+
+    __slots__ = ("site", "value", "warp")
+    dtype = None  # so that every reader calls `view`
+
+    def __init__(self, warp: Warp, value: Array) -> None:
+        self.warp, self.value = warp, value
+        self.site: Statement | None = warp.site
+
+    def view(self, dtype: DType) -> Array:
+        if self.site:
+            message = f"no tcgen05.wait::ld lies between the load at {self.site} and this use of its register"
+            self.warp.grid.report(Hazard("tcgen05-wait", message, warning=True))
+        return self.value.view(dtype)
+
+
+class _Unfinished(dict[int, _Loading]):
+    """By register."""
+
+
+def _finish_loads(warp: Warp) -> None:
+    for slot, stand_in in warp.units.pop(_Unfinished, {}).items():
+        stand_in.site = None
+        if warp.registers[slot] is stand_in:
+            warp.registers[slot] = stand_in.value
+
+
 @decodes("tcgen05.ld")
 def load(instruction: Instruction) -> Operation:
     slots, pointer = _registers(instruction, 0), TensorPointer(instruction, 1)
@@ -130,8 +159,10 @@ def load(instruction: Instruction) -> Operation:
         # The values are taken at once. Formally the load is over only at a wait::ld.
         warp.order.observe(loads.agent, time, alone=False, rows=CAUSAL + 1)
         stores.finish_until(stores.agent.time)
+        unfinished = warp.units.setdefault(_Unfinished, _Unfinished())
         for slot, column in zip(slots, memory.data[elements].T.copy().view(F32), strict=True):
-            warp.registers[slot] = column
+            warp.registers[slot] = stand_in = _Loading(warp, column)
+            unfinished[slot] = stand_in
 
     return aligned(instruction, run)
 
@@ -156,6 +187,8 @@ def wait(instruction: Instruction) -> Operation:
 
     def run(warp: Warp) -> None:
         queue = _own_queues(warp)[side]
+        if not side:
+            _finish_loads(warp)
         queue.finish_until(queue.agent.time)
         warp.order.observe(queue.agent, queue.agent.time, alone=False)
 
@@ -164,7 +197,7 @@ def wait(instruction: Instruction) -> Operation:
 
 @decodes("tcgen05.fence::before_thread_sync")
 def fence_before(_: Instruction) -> Operation:
-    return lambda warp: warp.order.fence_tensor_before()
+    return lambda warp: warp.order.fence_tensor_before(warp.alone)
 
 
 @decodes("tcgen05.fence::after_thread_sync")

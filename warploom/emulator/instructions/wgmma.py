@@ -33,6 +33,7 @@ from warploom.emulator.warp import Operation, Warp
 
 _INPUTS = {"f16": F16, "bf16": BF16, "e4m3": E4M3, "e5m2": E5M2}
 _ROWS, _WARP_ROWS = 64, 16
+_FP8_SUM_BITS = 14
 _ROWS_OF_WARP = [slice(first, first + _WARP_ROWS) for first in range(0, _ROWS, _WARP_ROWS)]
 
 
@@ -182,6 +183,16 @@ def _take_operand(unit: _Unit, slots: list[int], dtype: DType, time: int) -> Arr
     return widen(codes, dtype)
 
 
+def _narrow_sum(a: Array, b: Array, start: Array | None) -> Array:
+    """FP8 products and the accumulator are aligned to the largest, and cut to 14 bits (DeepSeek-V3, 2024)."""
+    terms = a.T[:, :, None] * b.T[:, None, :]
+    if start is not None:
+        terms = np.concatenate([terms, start[None]])
+    unit = np.ldexp(np.float32(1), np.frexp(np.abs(terms).max(axis=0))[1] - _FP8_SUM_BITS)
+    total: Array = np.trunc(terms / unit).sum(axis=0) * unit
+    return total
+
+
 @decodes("wgmma.mma_async")
 def multiply(instruction: Instruction) -> Operation:
     shape = next(filter(None, map(re.compile(r"m64n(\d+)k(\d+)").fullmatch, instruction.modifiers)), None)
@@ -224,10 +235,12 @@ def multiply(instruction: Instruction) -> Operation:
         rows = _ROWS_OF_WARP[warp.index % 4]
 
         def finish() -> None:
-            product = (a_values if a_in_registers else a.values(shared)[rows]) @ b.values(shared).T
-            if sign < 0:
-                product = -product
-            accumulator.values = product + accumulator.values if keeps else product
+            left, right = a_values if a_in_registers else a.values(shared)[rows], b.values(shared)
+            left, start = -left if sign < 0 else left, accumulator.values if keeps else None
+            if a_type.itemsize == 1:
+                accumulator.values = _narrow_sum(left, right, start)
+            else:
+                accumulator.values = left @ right.T if start is None else left @ right.T + start
 
         unit.queue.push(finish, warp.site)
 

@@ -233,6 +233,7 @@ class Corrector(Record):
             for half in cutlass.range_constexpr(pipe.shapes.halves):
                 self.finish(tile, half, has_output=count > 0)
             tile = pipe.tiles.next()
+        tmem.before_signal()
         pipe.memory.leave()
 
     @cute.jit

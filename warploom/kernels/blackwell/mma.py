@@ -112,7 +112,7 @@ def reclaim(channel: Channel) -> None:
 def drain(signal: Channel) -> None:
     """Wait for every MMA and commit, so that none outlives the CTA."""
     commit(signal.full)
-    tmem.wait(signal)
+    signal.wait()
 
 
 class Stager(Record):

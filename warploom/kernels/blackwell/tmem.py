@@ -75,7 +75,7 @@ class Allocation(Record):
 
     @at_caller
     def leave(self) -> None:
-        before_signal()
+        """After the `before_signal` that follows the warp's last use."""
         self._done.arrive()
 
     @at_caller
