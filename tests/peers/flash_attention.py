@@ -52,14 +52,15 @@ class Host:
         from warploom.emulator.runtime import as_device_tensor
 
         self.arch, self.folder, self.sm_count, self.device = arch, Path(folder), sm_count, None
+        self.seconds = self.compile_seconds = 0.0
         self._compile, from_dlpack = cute.compile, cute.runtime.from_dlpack
         cute.compile = self.compile
         cute.runtime.from_dlpack = lambda x, *args, **kwargs: from_dlpack(
             as_device_tensor(x)[0], *args, **kwargs
         )
         cutlass.utils.HardwareInfo = lambda *_, **__: types.SimpleNamespace(
-            get_max_active_clusters=lambda cluster_size, **_: sm_count // cluster_size,
-            get_device_multiprocessor_count=lambda: sm_count,
+            get_max_active_clusters=lambda cluster_size, **_: self.sm_count // cluster_size,
+            get_device_multiprocessor_count=lambda: self.sm_count,
         )
         torch.Tensor.is_cuda = property(lambda _: True)
         for name in ("empty", "empty_like", "zeros", "zeros_like"):
@@ -69,8 +70,10 @@ class Host:
         from warploom.native.binary import ENTRY, Binary
 
         keep = f"--keep-ptx --keep-cubin --generate-line-info --dump-dir {self.folder}"
+        start = time.process_time()
         compiled = self._compile(*args, options=f"{options} {keep}", **kwargs)
         compiled.export_to_c(str(self.folder / "host.o"), ENTRY)
+        self.compile_seconds += time.process_time() - start
         binary = Binary((self.folder / "host.o").read_bytes(), compiled.__ptx__, compiled.__cubin__)
 
         def emulated(*arguments):

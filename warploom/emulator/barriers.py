@@ -84,6 +84,11 @@ class MBarrier:
             cause = f"the last copy on it is {copy}" if copy else "no copy completes on it"
             self._report(Hazard("byte-count", f"{self} expects the wrong number of bytes: {cause}"))
 
+    @property
+    def signal(self) -> tuple["MBarrier", int]:
+        """The end of the open phase, for a trace."""
+        return self, self.phase
+
     def passes(self, parity: int) -> bool:
         return self.phase % 2 != parity
 

@@ -24,6 +24,7 @@ class Device:
         sm_count: int = 2,
         allow_warnings: bool = False,
         deterministic: bool = False,
+        trace: bool = False,
     ) -> None:
         if arch not in ARCHITECTURES:
             raise ValueError(f"arch must be one of {ARCHITECTURES}, not {arch!r}")
@@ -37,7 +38,7 @@ class Device:
         self.arch, self.sm_count = arch, operator.index(sm_count)
         self.launches: list[Launch] = []
         self._settings = Settings(
-            random.Random(operator.index(seed)), schedule, self.sm_count, allow_warnings, deterministic
+            random.Random(operator.index(seed)), schedule, self.sm_count, allow_warnings, deterministic, trace
         )
         self._last_written: list[Extent] = []
 

@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     sm_count: int
     allow_warnings: bool
     deterministic: bool
+    trace: bool
 
 
 class Grid:
@@ -48,7 +49,8 @@ class Grid:
     ) -> None:
         check_limits(launch, program.kernel)
         self.launch: Launch = launch
-        self.program, self._settings = program, settings
+        self.program, self._settings, self.traces = program, settings, settings.trace
+        self.started = 0  # clusters
         self.registers = launch.allocated_registers
         self.cluster_size: int = math.prod(launch.cluster)
         self.clusters: Dim3 = tuple(
@@ -56,7 +58,7 @@ class Grid:
         )
         self._unstarted = iter(range(math.prod(self.clusters)))
         room = min(settings.sm_count * ctas_per_sm(launch, program.kernel), _MAX_RESIDENT_CTAS)
-        self._places = max(min(room // self.cluster_size, math.prod(self.clusters)), 1)
+        self._places = 1 if settings.trace else max(min(room // self.cluster_size, math.prod(self.clusters)), 1)
         per_cta = launch.warps * _AGENTS_PER_WARP + _BARRIERS_PER_CTA
         self.agents = Agents(self._places * self.cluster_size * per_cta)
         self.backlog = Backlog(settings.schedule, settings.generator)
@@ -111,6 +113,7 @@ class Grid:
     def _start_cluster(self, place: int) -> None:
         if (number := self.claim_cluster()) is not None:
             self._resident.append(Cluster(self, number, place))
+            self.started += 1
 
     def _interleave(self) -> None:
         generator, spins = self._settings.generator, 0

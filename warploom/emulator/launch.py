@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from warploom.emulator.errors import Hazard, LaunchError
 from warploom.emulator.memory import SHARED_START
 from warploom.emulator.ptx import Kernel
+from warploom.emulator.trace import WarpTrace
 from warploom.emulator.values import WARP_SIZE
 
 Dim3 = tuple[int, ...]
@@ -43,6 +44,7 @@ class Launch:
     global_bytes_written: int = 0
     unordered_reductions: int = 0  # floating-point sums whose order the schedule decides
     warnings: list[Hazard] = field(default_factory=list)
+    trace: list[WarpTrace] = field(default_factory=list, repr=False)  # only if it is asked for
 
     @property
     def threads(self) -> int:

@@ -72,6 +72,17 @@ class Program:
         }
 
     @cached_property
+    def traced_operations(self) -> list[Operation]:
+        def traced(index: int, operation: Operation) -> Operation:
+            def run(warp: Warp) -> Signal:
+                warp.log(index)
+                return operation(warp)
+
+            return run
+
+        return list(map(traced, range(len(self.operations)), self.operations))
+
+    @cached_property
     def flow(self) -> Flow:
         return Flow(self.statements)
 

@@ -10,6 +10,7 @@ from warploom.emulator.errors import EmulatorError, IllegalInstruction
 from warploom.emulator.order import Access, WarpOrder
 from warploom.emulator.ptx import Statement
 from warploom.emulator.queues import Queue
+from warploom.emulator.trace import Event, WarpTrace
 from warploom.emulator.values import ALL_LANES, LANES, U64, WARP_SIZE, Array, DType, is_uniform
 
 if TYPE_CHECKING:
@@ -75,6 +76,15 @@ class Warp:
         self.failed_polls: dict[int, tuple[Hashable, Callable[[], bool]]] = {}
         self.queues: dict[Hashable, Queue] = {}
         self.units: dict[type, Any] = {}  # state that one family of instructions keeps
+        self._operations = self.program.traced_operations if self.grid.traces else self.program.operations
+        self._events: list[int | Event] = []
+        if self.grid.traces:
+            record = WarpTrace(self.grid.started, cta.rank, index, self.program.statements, self._events)
+            self.grid.launch.trace.append(record)
+
+    def log(self, event: int | Event) -> None:
+        if self.grid.traces:
+            self._events.append(event)
 
     @property
     def site(self) -> Statement:
@@ -196,7 +206,7 @@ class Warp:
     def _follow(self, path: Path) -> bool:
         """Run one path to its next signal. True if that was a synchronisation."""
         self._enter(path)
-        operations, pc = self.program.operations, path.pc
+        operations, pc = self._operations, path.pc
         # Diverged lanes stop wherever they could meet others.
         diverged = len(self.paths) > 1
         stops = self.program.flow.block_starts | {other.pc for other in self.paths} if diverged else ()

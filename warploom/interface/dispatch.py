@@ -81,6 +81,8 @@ def obstacle(problem: Problem) -> str | None:
 def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:
     """The kernel to call. A bundle's keeps the tiles that it was built with."""
     spec, active = default_spec(kind, problem, arch, deterministic), bundle.active()
+    if config := problem.configs[kind == "backward"]:
+        return spec._replace(config=config)
     return (active and active.find(spec)) or spec
 
 

@@ -61,19 +61,20 @@ def _gpu_function(spec: KernelSpec) -> Callable[..., None]:
 
 @contextmanager
 def emulate(
-    arch: str, *, seed: int = 0, schedule: str = "random", sm_count: int = 2, deterministic: bool = False
+    arch: str, *, seed: int = 0, schedule: str = "random", sm_count: int = 2, deterministic: bool = False, trace: bool = False
 ) -> Iterator["Device"]:
     """Run the kernels for `arch` on CPU tensors, under a sanitizer. `device.launches` records what ran.
 
     `seed` picks the order of the warps. Copies and MMAs finish by `schedule`: at "random" times, "early"
     (at once) or "late" (when nothing else can go on). A call that no kernel takes is an error.
     With `deterministic`, so is a floating-point sum whose order the schedule decides.
+    With `trace`, one cluster runs at a time, and each launch keeps what the cycle model needs.
     """
     from warploom.emulator import Device
 
     if arch not in ARCHITECTURES:
         raise ValueError(f"arch must be one of {ARCHITECTURES}, not {arch!r}")
-    device = Device(arch, seed=seed, schedule=schedule, sm_count=sm_count, deterministic=deterministic)
+    device = Device(arch, seed=seed, schedule=schedule, sm_count=sm_count, deterministic=deterministic, trace=trace)
     token = _emulated.set(
         Target(arch, device.sm_count, lambda spec: partial(device.call, compiled(spec)), True)
     )

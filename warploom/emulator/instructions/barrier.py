@@ -1,5 +1,6 @@
 """Named barriers, the cluster barrier, and fences."""
 
+from warploom.emulator import trace
 from warploom.emulator.barriers import Generation, HardwareBarrier
 from warploom.emulator.decode import Instruction, convergent, decodes
 from warploom.emulator.errors import IllegalInstruction
@@ -11,6 +12,7 @@ _SCOPES = ("cta", "cluster", "gpu", "sys")
 
 
 def _wait(warp: Warp, barrier: HardwareBarrier, generation: Generation) -> Wait:
+    warp.log(trace.Await(generation))
     return Wait(
         barrier, lambda: generation.complete, lambda: warp.order.acquire(generation.clock, alone=False)
     )
@@ -28,6 +30,7 @@ def named_barrier(instruction: Instruction) -> Operation:
         barrier = warp.cta.barrier(warp.uniform(number, U32))
         threads = None if count is None else warp.uniform(count, U32)
         generation = barrier.arrive(warp, threads, warp.order.release(alone=False))
+        warp.log(trace.Arrive(generation))
         return _wait(warp, barrier, generation) if waits else YIELD
 
     return convergent(run)
@@ -43,6 +46,7 @@ def arrive_at_cluster(instruction: Instruction) -> Operation:
             raise IllegalInstruction("the warp arrives at the cluster barrier again without waiting")
         clock = warp.order.release_relaxed(alone=False) if relaxed else warp.order.release(alone=False)
         warp.units[Generation] = warp.cta.cluster.barrier.arrive(warp, None, clock)
+        warp.log(trace.Arrive(warp.units[Generation], remote=True))
         return YIELD
 
     return convergent(run)

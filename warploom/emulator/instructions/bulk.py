@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from warploom.emulator import tensormap
+from warploom.emulator import tensormap, trace
 from warploom.emulator.cta import Cta
 from warploom.emulator.decode import Instruction, aligned, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, MemoryFault, Unsupported
@@ -166,6 +166,7 @@ def _deliver(warp: Warp, copy: _Copy, to: tuple[Cta, int], signal: tuple[Cta, in
     barrier = signal[0].mbarrier(signal[1])
     proxy = GLOBAL_PROXY if from_space == "global" else SHARED_PROXY
     copy.far.note(_async_access(warp, barrier.agent, barrier.agent.time, proxy), write=False)
+    warp.log(trace.Copy(copy.size, (barrier.signal,), None if from_space == "global" else warp.cta.rank, cta.rank))
     # Copies are unordered among themselves, so each has a queue of its own.
     Queue(barrier.agent, warp.grid.backlog).push(lambda: land(copy.far.read()), warp.site)
 
@@ -205,6 +206,7 @@ def _store(source: Pointer, describe: _Describe, reduces: bool) -> Operation:
         if copy.far.note(write, write=True):
             warp.grid.note_unordered_sum()
         warp.grid.launch.global_bytes_written += copy.far.bytes_inside
+        warp.log(trace.Copy(copy.size, ((reads, time), (writes, write.time)), cta.rank, None))
         taken: list[Array] = []
 
         def land() -> None:
@@ -252,6 +254,7 @@ def wait(instruction: Instruction) -> Operation:
             for queue in queues[:sides]:
                 time = queue.time_before_newest(groups)
                 queue.finish_until(time)
+                warp.log(trace.Await((queue, time)))
                 warp.order.observe(queue.agent, time, alone=True)  # groups belong to one thread
 
     return run

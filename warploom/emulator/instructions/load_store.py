@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from warploom.emulator import trace
 from warploom.emulator.decode import Instruction, aligned, decodes
 from warploom.emulator.errors import Unsupported
 from warploom.emulator.instructions.addressing import SHARED_SPACES, Pointer
@@ -55,6 +56,15 @@ def _count(warp: Warp, block: Block, size: int, write: bool) -> None:
             warp.grid.launch.global_bytes_read += size
 
 
+def _log(warp: Warp, block: Block, addresses: Array, size: int, write: bool) -> None:
+    if not warp.grid.traces:
+        return
+    if type(block) is Allocation:
+        warp.log(trace.global_access(addresses, not write))
+    else:
+        warp.log(trace.shared_access(addresses, size, not write, remote=block is not warp.cta.shared))
+
+
 def _acquire(warp: Warp, block: Block, addresses: Array, acquires: bool) -> None:
     for address in set(addresses.tolist()) & block.signals.keys():
         if acquires:
@@ -98,6 +108,8 @@ def load(instruction: Instruction) -> Operation:
             _acquire(warp, block, addresses, transfer.ordering == "acquire")
         block.note(rows, transfer.size, warp.access(atomic=bool(transfer.ordering)), write=False)
         _count(warp, block, transfer.size * len(rows), write=False)
+        if transfer.pointer.space != "param":
+            _log(warp, block, addresses, transfer.size, write=False)
         deliver(warp, table.take(rows, axis=0))
         if not transfer.ordering:
             return None
@@ -122,6 +134,7 @@ def store(instruction: Instruction) -> Operation:
             access = access._replace(unchanged=(table[rows] == values).all(axis=1))
         block.note(rows, transfer.size, access, write=True)
         _count(warp, block, transfer.size * len(rows), write=True)
+        _log(warp, block, addresses, transfer.size, write=True)
         table[rows] = values
         if not transfer.ordering:
             return None
@@ -150,6 +163,7 @@ def atomic(instruction: Instruction) -> Operation:
             _acquire(warp, block, addresses, ordering in ("acquire", "acq_rel"))
         unordered = block.note(rows, size, warp.access(atomic=True), write=True)
         _count(warp, block, size * len(rows), write=True)
+        _log(warp, block, addresses, size, write=not returns)
         if unordered and dtype is F32:
             warp.grid.note_unordered_sum()
         operands = np.array([warp.active(slot, dtype) for slot in sources]).T
@@ -184,6 +198,7 @@ def move_matrices(instruction: Instruction) -> Operation:
         block, addresses = pointer.resolve(warp)
         rows, table = block.rows(addresses[: 8 * count], CHUNK), block.table(U8, CHUNK)
         block.note(rows, CHUNK, warp.order.access(warp.site, owners), stores)
+        _log(warp, block, addresses[: 8 * count], CHUNK, stores)
         if stores:
             table[rows] = (
                 orient(np.array([warp.read(slot, U32) for slot in slots])).view(U8).reshape(-1, CHUNK)

@@ -2,11 +2,12 @@
 
 from collections import Counter
 
+from warploom.emulator import trace
 from warploom.emulator.barriers import MBarrier
 from warploom.emulator.decode import Instruction, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, Unsupported
 from warploom.emulator.instructions.addressing import SHARED_SPACES, Pointer
-from warploom.emulator.memory import footprint
+from warploom.emulator.memory import RANK_SHIFT, footprint
 from warploom.emulator.ptx import Immediate
 from warploom.emulator.values import LANES, U32, is_uniform
 from warploom.emulator.warp import YIELD, Operation, Signal, Warp
@@ -69,6 +70,7 @@ def arrive(instruction: Instruction) -> Operation:
         requests = zip(pointer.addresses(warp).tolist(), warp.active(amount, U32).tolist(), strict=True)
         for (address, value), lanes in Counter(requests).items():
             barrier = _find(warp, pointer, address)
+            warp.log(trace.Arrive(barrier.signal, remote=address >> RANK_SHIFT != warp.cta.rank))
             if expects:
                 barrier.arrive(lanes, clock, expect_bytes=lanes * value)
             else:
@@ -111,6 +113,7 @@ def wait(instruction: Instruction) -> Operation:
             warp.write(target, _FALSE)
             return warp.poll_failed(barrier, (barrier, barrier.phase), lambda: barrier.passes(parity))
         warp.write(target, _TRUE)
+        warp.log(trace.Await((barrier, barrier.phase - 1)))
         warp.failed_polls.clear()
         barrier.note_wait(*warp.order.tick(warp.site), warp.order.clock(alone=True))
         warp.order.acquire(barrier.completed, warp.alone)

@@ -9,7 +9,7 @@ from warploom.emulator.order import CAUSAL, FORMAL, Access
 from warploom.emulator.ptx import Statement
 from warploom.emulator.queues import Queue
 from warploom.emulator.tmem import ROWS, Region, split_address
-from warploom.emulator.values import F32, U32, WARP_SIZE, Array, DType
+from warploom.emulator.values import F32, U32, WARP_SIZE
 from warploom.emulator.warp import YIELD, Operation, Signal, Wait, Warp
 
 _GROUPS = {"cta_group::1": 1, "cta_group::2": 2}
@@ -119,32 +119,16 @@ def _registers(instruction: Instruction, position: int) -> list[int]:
     return slots
 
 
-class _Loading:
-    """Stands in a register between its tcgen05.ld and the wait."""
-
-    __slots__ = ("site", "value", "warp")
-    dtype = None  # so that every reader calls `view`
-
-    def __init__(self, warp: Warp, value: Array) -> None:
-        self.warp, self.value = warp, value
-        self.site: Statement | None = warp.site
-
-    def view(self, dtype: DType) -> Array:
-        if self.site:
-            message = f"no tcgen05.wait::ld lies between the load at {self.site} and this use of its register"
-            self.warp.grid.report(Hazard("tcgen05-wait", message, warning=True))
-        return self.value.view(dtype)
+class _Unfinished(list[tuple[slice, Statement]]):
+    """The columns of a warp's loads since its last tcgen05.wait::ld."""
 
 
-class _Unfinished(dict[int, _Loading]):
-    """By register."""
-
-
-def _finish_loads(warp: Warp) -> None:
-    for slot, stand_in in warp.units.pop(_Unfinished, {}).items():
-        stand_in.site = None
-        if warp.registers[slot] is stand_in:
-            warp.registers[slot] = stand_in.value
+def _check_loaded(warp: Warp, columns: slice) -> None:
+    """A load's registers can be used at once, but by the ISA that does not mean that it has read its cells."""
+    for loaded, site in warp.units.get(_Unfinished, ()):
+        if loaded.start < columns.stop and columns.start < loaded.stop:
+            message = f"no tcgen05.wait::ld lies between the load at {site} and this store to its columns"
+            warp.grid.report(Hazard("tcgen05-wait", message, warning=True))
 
 
 @decodes("tcgen05.ld")
@@ -159,10 +143,9 @@ def load(instruction: Instruction) -> Operation:
         # The values are taken at once. Formally the load is over only at a wait::ld.
         warp.order.observe(loads.agent, time, alone=False, rows=CAUSAL + 1)
         stores.finish_until(stores.agent.time)
-        unfinished = warp.units.setdefault(_Unfinished, _Unfinished())
+        warp.units.setdefault(_Unfinished, _Unfinished()).append((elements[1], warp.site))
         for slot, column in zip(slots, memory.data[elements].T.copy().view(F32), strict=True):
-            warp.registers[slot] = stand_in = _Loading(warp, column)
-            unfinished[slot] = stand_in
+            warp.registers[slot] = column
 
     return aligned(instruction, run)
 
@@ -174,6 +157,7 @@ def store(instruction: Instruction) -> Operation:
     def run(warp: Warp) -> None:
         memory, (elements, cells) = warp.cta.tensor_memory, _warp_region(warp, pointer, len(slots))
         _, stores = own = _own_queues(warp)
+        _check_loaded(warp, elements[1])
         memory.shadow.write(cells, tensor_access(warp, stores, stores.agent.tick(warp.site), own))
         values = np.array([warp.read(slot, U32) for slot in slots]).T
         stores.push(lambda: memory.data.__setitem__(elements, values), warp.site)
@@ -188,7 +172,7 @@ def wait(instruction: Instruction) -> Operation:
     def run(warp: Warp) -> None:
         queue = _own_queues(warp)[side]
         if not side:
-            _finish_loads(warp)
+            warp.units.pop(_Unfinished, None)
         queue.finish_until(queue.agent.time)
         warp.order.observe(queue.agent, queue.agent.time, alone=False)
 

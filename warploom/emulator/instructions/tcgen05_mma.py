@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warploom.emulator import matrix
+from warploom.emulator import matrix, trace
 from warploom.emulator.cta import Cta
 from warploom.emulator.decode import Instruction, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, Unsupported
@@ -150,6 +150,8 @@ class _Mma:
             cta.tensor_memory.shadow.write(cells, tensor_access(warp, queue, time, (queue,)))
             parts.append((read_a, elements, cta.tensor_memory.data.view(F32)))
         warp.grid.launch.mma_flops += 2 * shape.m * shape.n * matrix.K_BYTES // shape.a_type.itemsize
+        read = (shape.n + shape.m * (not isinstance(self.a, TensorPointer))) * matrix.K_BYTES // self.group
+        warp.log(trace.Multiply(shape.n, read, tuple(cta.rank for cta in ctas), folded=placement.folded))
 
         def finish() -> None:
             b_values = shape.sign * np.concatenate([b.values(cta.shared) for cta in ctas]).T
@@ -208,6 +210,7 @@ def commit(instruction: Instruction) -> Operation:
                 message = f"the commit at {site} arrives after {cta.name} has exited"
                 warp.grid.report(Hazard("early-exit", message, warning=True))
 
+        warp.log(trace.Commit(barrier.signal))
         queue.push(arrive, site)
 
     def run(warp: Warp) -> Signal:

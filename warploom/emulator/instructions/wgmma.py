@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.emulator import matrix
+from warploom.emulator import matrix, trace
 from warploom.emulator.decode import Instruction, aligned, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, Unsupported
 from warploom.emulator.order import SHARED_PROXY, Access
@@ -232,6 +232,8 @@ def multiply(instruction: Instruction) -> Operation:
             a.note_read(shared, access)
         warp.cta.async_users[unit.queue.agent] = time, False
         warp.grid.launch.mma_flops += 2 * _WARP_ROWS * columns * depth
+        read = (columns // len(_ROWS_OF_WARP) + _WARP_ROWS * (not a_in_registers)) * matrix.K_BYTES
+        warp.log(trace.Multiply(columns, read, (warp.cta.rank,), (unit.queue, time)))
         rows = _ROWS_OF_WARP[warp.index % 4]
 
         def finish() -> None:
@@ -275,6 +277,7 @@ def wait(instruction: Instruction) -> Operation:
         unit = _Unit.of(warp)
         time = unit.queue.time_before_newest(groups)
         unit.queue.finish_until(time)
+        warp.log(trace.Await((unit.queue, time)))
         while unit.held and unit.held[0][0] <= time:
             _check_unwritten(unit, *unit.held.pop(0)[1:])
         unit.retired = max(unit.retired, time)

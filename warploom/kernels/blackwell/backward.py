@@ -276,6 +276,7 @@ class Differentiator(Record):
                 self.store(
                     tile, pipe.tensors.dk, shapes.dk_column, pipe.spec.qk_dim, pipe.options.scale, unused
                 )
+            tmem.finish_loads()
             tmem.release(pipe.results)
 
     def step(self, tile: Tile, makes: Sweep, block: Int32, slope: Float32 | None, masked: bool) -> None:
@@ -357,7 +358,7 @@ class Differentiator(Record):
         row = target[place.row, None, place.head, batch_entry(target.shape[3], place.sequence)]
         for first in cutlass.range(self.group * CHUNK, dim, _GROUPS * CHUNK, unroll=1):
             gradient = tmem.row(CHUNK)
-            tmem.load(self.lanes + column + first, gradient)
+            tmem.start_load(self.lanes + column + first, gradient)
             gradient.values.store(gradient.values.load() * scale)
             clear_if(unused, gradient.values)
             vectors = cute.zipped_divide(gradient.rounded(target.element_type), cute.make_layout(VECTOR))

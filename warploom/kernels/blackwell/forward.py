@@ -232,6 +232,7 @@ class Corrector(Record):
                     self.correct(half, has_output=step > 0)
             for half in cutlass.range_constexpr(pipe.shapes.halves):
                 self.finish(tile, half, has_output=count > 0)
+            tmem.finish_loads()
             tile = pipe.tiles.next()
         tmem.before_signal()
         pipe.memory.leave()
@@ -242,6 +243,7 @@ class Corrector(Record):
         if has_output & cute.arch.vote_any_sync(decay != 1.0):
             for first in cutlass.range(0, self.pipe.spec.v_dim, CHUNK, unroll=1):
                 values = self.scaled(half, first, decay).values
+                tmem.finish_loads()
                 tmem.store(self.lanes + self.pipe.shapes.out_column(half) + first, values)
             tmem.finish_stores()
         tmem.release(self.slots[half])
@@ -287,7 +289,7 @@ class Corrector(Record):
 
     def scaled(self, half: int, first_column: Int32, factor: Float32) -> Fragment:
         values = tmem.row(CHUNK)
-        tmem.load(self.lanes + self.pipe.shapes.out_column(half) + first_column, values)
+        tmem.start_load(self.lanes + self.pipe.shapes.out_column(half) + first_column, values)
         for at in values.pair_positions():
             values.set_pair(*at, Pairs(packed=True).multiply(values.pair(*at), both(factor)))
         return values

@@ -12,7 +12,6 @@ from warploom.kernels.common.tracing import (
     assembly,
     at_caller,
     elements,
-    pin,
     thread_index,
     warp_index,
 )
@@ -101,15 +100,24 @@ def chunk(values: cute.Tensor, index: int) -> cute.Tensor:
 
 @at_caller
 def load(address: Int32, *fragments: Fragment) -> None:
-    """Fill the fragments from adjacent columns."""
+    """Fill the fragments from adjacent columns, which may then be overwritten."""
+    start_load(address, *fragments)
+    finish_loads()
+
+
+@at_caller
+def start_load(address: Int32, *fragments: Fragment) -> None:
+    """The values can be used at once."""
     chunks = [chunk(each.values, index) for each in fragments for index in range(each.width // CHUNK)]
     registers = ", ".join(f"${number}" for number in range(CHUNK))
     for index, values in enumerate(chunks):
         code = f"tcgen05.ld.sync.aligned.32x32b.x{CHUNK}.b32 {{{registers}}}, [${CHUNK}];"
         assembly(code, values, [address + index * CHUNK], reads_outputs=False)
+
+
+@at_caller
+def finish_loads() -> None:
     _ptx("tcgen05.wait::ld.sync.aligned;")
-    for values in chunks:
-        pin(values)
 
 
 @at_caller

@@ -1,0 +1,67 @@
+"""What a PTX statement takes from its quarter of an SM, once ptxas has done what it usually does."""
+
+from typing import NamedTuple
+
+from warploom.emulator.ptx import Immediate, Operand, Register, Statement
+from warploom.timing import chips
+from warploom.timing.chips import Chip
+
+ISSUE, FMA, ALU, SPECIAL, TENSOR_MEMORY = "issue", "fma", "alu", "special function", "tensor memory"
+
+_RENAMES = ("mov", "cvta")
+_SPECIAL = ("ex2", "lg2", "rcp", "tanh", "rsqrt", "sqrt", "sin", "cos")
+_ARITHMETIC = ("add", "sub", "mul", "mad", "fma")
+_LOGIC = ("min", "max", "selp", "setp", "and", "or", "xor", "not", "shl", "shr", "lop3", "prmt", "cvt")
+_DIVISION_INSTRUCTIONS = 20
+_BITS_FOR_EACH_R2P = 7
+
+
+class Cost(NamedTuple):
+    issue: float = 1
+    unit: str | None = None
+    cycles: float = 0  # of that unit
+    latency: float = 0  # if not 0, all that follows waits for this statement
+
+
+def costs_of(statements: list[Statement], chip: Chip) -> list[Cost]:
+    bits = {each.operands[0] for each in statements if _picks_one_bit(each)}
+    return [_cost(each, chip, bits) for each in statements]
+
+
+def _picks_one_bit(statement: Statement) -> bool:
+    last = statement.operands[-1] if statement.opcode == "and" else None
+    return isinstance(last, Immediate) and (int(last.value) % 2**32).bit_count() == 1
+
+
+def _cost(statement: Statement, chip: Chip, bits: set[Operand]) -> Cost:
+    opcode, modifiers, operands = statement.opcode, statement.modifiers, statement.operands
+    if opcode in _RENAMES or "param" in modifiers or _picks_one_bit(statement):
+        return Cost(0)
+    if opcode == "setp" and isinstance(operands[1], Register) and operands[1] in bits:
+        return Cost(1 / _BITS_FOR_EACH_R2P, ALU, 2 / _BITS_FOR_EACH_R2P)
+    if opcode in _SPECIAL:
+        return Cost(1, SPECIAL, chip.special_function_cycles)
+    if opcode in ("div", "rem"):
+        return Cost(_DIVISION_INSTRUCTIONS, ALU, _DIVISION_INSTRUCTIONS, latency=4 * _DIVISION_INSTRUCTIONS)
+    if opcode in ("neg", "abs") and "f32" in modifiers:  # it rides on the instruction that uses it
+        return Cost(0)
+    if opcode in _ARITHMETIC:
+        return Cost(1, FMA, 1 if "f32" in modifiers else 2)
+    if opcode == "max" and "f32" in modifiers and len(operands) == 3 and chip is not chips.CHIPS["sm90"]:
+        return Cost(0.5, ALU, 1)  # two become one of three inputs
+    if opcode in _LOGIC:
+        return Cost(1, ALU, 2)
+    if opcode in ("shfl", "redux", "vote"):
+        return Cost(latency=chip.shared_latency / 2)  # two chains usually run side by side
+    if opcode == "fence" and "proxy" in modifiers:
+        return Cost(latency=chip.shared_latency)
+    return _tensor_memory_cost(modifiers) if opcode == "tcgen05" else Cost()
+
+
+def _tensor_memory_cost(modifiers: tuple[str, ...]) -> Cost:
+    if modifiers[0] in ("ld", "st"):
+        columns = next(int(each[1:]) for each in modifiers if each[0] == "x")
+        return Cost(1, TENSOR_MEMORY, columns * chips.TENSOR_MEMORY_COLUMN)
+    if modifiers[0].startswith("wait"):
+        return Cost(latency=chips.TENSOR_MEMORY_LATENCY)
+    return Cost(0 if modifiers[0].startswith("fence") else 1)
