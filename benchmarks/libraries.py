@@ -8,12 +8,13 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 
-import warploom
 from warploom.emulator import Device
+from warploom.emulator.barriers import MBarrier
 from warploom.emulator.launch import Launch
 from warploom.interface import dispatch
 from warploom.interface.checks import make_problem
@@ -33,7 +34,9 @@ class Call(NamedTuple):
     left: int | None = None
     packed: bool = False
 
-    def operands(self, batch: int, len_q: int, len_k: int, heads: int = 1) -> tuple[list[Tensor], dict[str, Any]]:
+    def operands(
+        self, batch: int, len_q: int, len_k: int, heads: int = 1
+    ) -> tuple[list[Tensor], dict[str, Any]]:
         generator = torch.Generator().manual_seed(0)
         shapes = [(batch, length, heads, self.dim) for length in (len_q, len_k, len_k)]
         tensors = [torch.randn(shape, generator=generator, dtype=torch.bfloat16) for shape in shapes]
@@ -52,7 +55,9 @@ class Warploom:
         self.arch = arch
         self._spec: KernelSpec
 
-    def prepare(self, call: Call, batch: int = BATCH, length: int = LENGTH, config: Config | None = None) -> tuple[int, int]:
+    def prepare(
+        self, call: Call, batch: int = BATCH, length: int = LENGTH, config: Config | None = None
+    ) -> tuple[int, int]:
         """Returns the queries and keys in a cluster's tile."""
         tensors, options = call.operands(batch, length, length)
         spec = dispatch.spec_for(call.kind, make_problem(*tensors, **options), self.arch)
@@ -96,7 +101,9 @@ class FlashAttention4:
 
         return chosen
 
-    def prepare(self, call: Call, batch: int = BATCH, length: int = LENGTH, **changes: Any) -> tuple[int, int]:
+    def prepare(
+        self, call: Call, batch: int = BATCH, length: int = LENGTH, **changes: Any
+    ) -> tuple[int, int]:
         self.config, self._host.compile_seconds = None, 0.0
         with contextlib.suppress(_Chosen):
             self._call(call, *call.operands(batch, length, length, WIDTH // call.dim), length, length)
@@ -108,13 +115,17 @@ class FlashAttention4:
 
     def run(self, call: Call, batch: int, len_q: int, len_k: int) -> list[Launch]:
         self._host.device = Device(self.arch, schedule="early", sm_count=1, allow_warnings=True, trace=True)
-        self._call(call, *call.operands(batch, len_q, len_k), len_q, len_k)
+        # At dim 256 its forward has a wait that the sanitizer cannot prove safe. Only its time counts here.
+        with mock.patch.object(MBarrier, "note_wait"):
+            self._call(call, *call.operands(batch, len_q, len_k), len_q, len_k)
         return self._host.device.launches
 
     def compile_seconds(self) -> float:
         return self._host.compile_seconds
 
-    def _call(self, call: Call, tensors: list[Tensor], options: dict[str, Any], len_q: int, len_k: int) -> None:
+    def _call(
+        self, call: Call, tensors: list[Tensor], options: dict[str, Any], len_q: int, len_k: int
+    ) -> None:
         theirs = {name: value for name, value in options.items() if name != "window_size"}
         if call.left is not None:
             theirs |= {"window_size_left": call.left, "window_size_right": 0}

@@ -58,7 +58,9 @@ class Grid:
         )
         self._unstarted = iter(range(math.prod(self.clusters)))
         room = min(settings.sm_count * ctas_per_sm(launch, program.kernel), _MAX_RESIDENT_CTAS)
-        self._places = 1 if settings.trace else max(min(room // self.cluster_size, math.prod(self.clusters)), 1)
+        self._places = (
+            1 if settings.trace else max(min(room // self.cluster_size, math.prod(self.clusters)), 1)
+        )
         per_cta = launch.warps * _AGENTS_PER_WARP + _BARRIERS_PER_CTA
         self.agents = Agents(self._places * self.cluster_size * per_cta)
         self.backlog = Backlog(settings.schedule, settings.generator)

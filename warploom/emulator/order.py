@@ -163,6 +163,9 @@ class WarpOrder:
         """Make earlier relaxed reads acquire, and later relaxed writes release."""
         if self._relaxed_reads is not None:
             self.acquire(self._relaxed_reads, alone)
+        self.fence_release(alone)
+
+    def fence_release(self, alone: bool) -> None:
         self._fenced_release = self.release(alone)
 
     def fence_proxy(self, row: int, alone: bool) -> None:

@@ -61,7 +61,13 @@ def _gpu_function(spec: KernelSpec) -> Callable[..., None]:
 
 @contextmanager
 def emulate(
-    arch: str, *, seed: int = 0, schedule: str = "random", sm_count: int = 2, deterministic: bool = False, trace: bool = False
+    arch: str,
+    *,
+    seed: int = 0,
+    schedule: str = "random",
+    sm_count: int = 2,
+    deterministic: bool = False,
+    trace: bool = False,
 ) -> Iterator["Device"]:
     """Run the kernels for `arch` on CPU tensors, under a sanitizer. `device.launches` records what ran.
 
@@ -74,7 +80,9 @@ def emulate(
 
     if arch not in ARCHITECTURES:
         raise ValueError(f"arch must be one of {ARCHITECTURES}, not {arch!r}")
-    device = Device(arch, seed=seed, schedule=schedule, sm_count=sm_count, deterministic=deterministic, trace=trace)
+    device = Device(
+        arch, seed=seed, schedule=schedule, sm_count=sm_count, deterministic=deterministic, trace=trace
+    )
     token = _emulated.set(
         Target(arch, device.sm_count, lambda spec: partial(device.call, compiled(spec)), True)
     )

@@ -21,6 +21,7 @@ class Config(NamedTuple):
     tile_k: int
     stages: int  # buffers for each tensor that streams through shared memory
     polynomial: int = 0  # of every 32 exponentials in Blackwell's forward, how many go to the FMA units
+    ctas: int = 1  # that share a tile and its MMAs. Blackwell can have 2.
 
 
 class KernelSpec(NamedTuple):
@@ -48,7 +49,7 @@ class KernelSpec(NamedTuple):
     def name(self) -> str:
         flags = [flag for flag in self._fields if getattr(self, flag) is True]
         dims = f"d{self.qk_dim}" + f"v{self.v_dim}" * (self.v_dim != self.qk_dim)
-        tile = f"{self.config.tile_q}x{self.config.tile_k}"
+        tile = f"{self.config.tile_q}x{self.config.tile_k}" + "_paired" * (self.config.ctas > 1)
         flags += [f"pack{self.pack}"] * (self.pack > 1) + [f"page{self.page_rows}"] * (self.page_rows > 0)
         return "_".join([self.kind, self.arch, self.dtype, dims, tile, self.mask, *flags])
 

@@ -35,7 +35,10 @@ def seconds(probe: Probe, shape: Shape, tile_q: int, tile_k: int, chip: Chip) ->
         one, three = (_cost(probe(batch, length, length), chip) for batch in (1, 3))
         return float(sum(three) - sum(one)) / 2 * shape.length / length
     if shape.kind == "forward":
-        probes = [(tiles * tile_q, (-(-2 * tile_q // tile_k) + more) * tile_k) for tiles, more in ((1, 2), (2, 2), (2, 8))]
+        probes = [
+            (tiles * tile_q, (-(-2 * tile_q // tile_k) + more) * tile_k)
+            for tiles, more in ((1, 2), (2, 2), (2, 8))
+        ]
     else:
         probes = [(length, length) for length in ((512, 768, 1024) if tile_k > 128 else (256, 512, 768))]
     costs = [_cost(probe(1, *lengths), chip) for lengths in probes]

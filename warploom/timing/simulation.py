@@ -37,10 +37,23 @@ class Timeline(NamedTuple):
         tracks = {key: number for number, key in enumerate(sorted({span[:2] for span in self.spans}), 1)}
         events: list[dict[str, object]] = []
         for (sm, track), number in tracks.items():
-            events.append({"ph": "M", "name": "process_name", "pid": sm, "args": {"name": f"SM {sm}, modelled"}})
-            events.append({"ph": "M", "name": "thread_name", "pid": sm, "tid": number, "args": {"name": track}})
+            events.append(
+                {"ph": "M", "name": "process_name", "pid": sm, "args": {"name": f"SM {sm}, modelled"}}
+            )
+            events.append(
+                {"ph": "M", "name": "thread_name", "pid": sm, "tid": number, "args": {"name": track}}
+            )
         for sm, track, name, start, end in self.spans:
-            events.append({"ph": "X", "name": name, "pid": sm, "tid": tracks[sm, track], "ts": start, "dur": end - start})
+            events.append(
+                {
+                    "ph": "X",
+                    "name": name,
+                    "pid": sm,
+                    "tid": tracks[sm, track],
+                    "ts": start,
+                    "dur": end - start,
+                }
+            )
         path.write_text(json.dumps({"traceEvents": events}))
 
 
@@ -131,6 +144,8 @@ def simulate(launch: Launch, chip: Chip) -> Timeline:
     for each in launch.trace:
         start = Step("wait for the SM", awaits=("exit", each.cluster - 1))
         end = Step(signals=((("exit", each.cluster), chips.CTA_LAUNCH),))
-        warps.append(_Track(each.rank, f"warp {each.warp:2}", [start, *Translator(each, costs, chip).steps(), end]))
+        warps.append(
+            _Track(each.rank, f"warp {each.warp:2}", [start, *Translator(each, costs, chip).steps(), end])
+        )
     timeline = _Simulation(warps).run()
     return timeline._replace(spans=[span for span in timeline.spans if span.name != "wait for the SM"])

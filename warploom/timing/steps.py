@@ -65,7 +65,9 @@ class Translator:
         if isinstance(event, trace.SharedAccess):
             self._demands[SHARED, self._sm ^ event.remote, None] += event.wavefronts
             if event.remote:
-                self._demands[PEER, self._sm, None] += event.wavefronts * chips.SHARED_BYTES / chips.PEER_BYTES
+                self._demands[PEER, self._sm, None] += (
+                    event.wavefronts * chips.SHARED_BYTES / chips.PEER_BYTES
+                )
             latency = self._chip.shared_latency
         else:
             kind, rate = (L2_READ, chips.L2_READ_BYTES) if event.is_load else (L2_WRITE, chips.L2_WRITE_BYTES)
@@ -87,7 +89,11 @@ class Translator:
         if isinstance(event, trace.Arrive):
             return Step(signals=((event.signal, chips.PEER_LATENCY if event.remote else chips.ARRIVAL),))
         if isinstance(event, trace.Commit):
-            return Step(work=(((TENSOR_CORE, self._sm, None), Step(signals=((event.signal, self._chip.mma_latency),))),))
+            return Step(
+                work=(
+                    ((TENSOR_CORE, self._sm, None), Step(signals=((event.signal, self._chip.mma_latency),))),
+                )
+            )
         if isinstance(event, trace.Multiply):
             return self._multiply(event)
         assert isinstance(event, trace.Copy)
@@ -106,7 +112,9 @@ class Translator:
     def _copy(self, event: trace.Copy) -> Step:
         kind, rate, latency = PEER, chips.PEER_BYTES, chips.PEER_LATENCY
         if event.source is None or event.target is None:
-            kind, rate = (L2_READ, chips.L2_READ_BYTES) if event.source is None else (L2_WRITE, chips.L2_WRITE_BYTES)
+            kind, rate = (
+                (L2_READ, chips.L2_READ_BYTES) if event.source is None else (L2_WRITE, chips.L2_WRITE_BYTES)
+            )
             latency = chips.L2_LATENCY
         engine: Resource = kind, self._sm, None
         demands = {engine: event.size / rate}
@@ -114,8 +122,13 @@ class Translator:
             if rank is not None:
                 demands[SHARED, rank, None] = event.size / chips.SHARED_BYTES
         delays = [chips.ARRIVAL, latency][-len(event.signals) :]
-        steps = [*_slices(f"TMA of {self._where}", demands), Step(signals=tuple(zip(event.signals, delays, strict=True)))]
-        return Step(f"run to {self._where}", rest=chips.TMA_ISSUE, work=tuple((engine, step) for step in steps))
+        steps = [
+            *_slices(f"TMA of {self._where}", demands),
+            Step(signals=tuple(zip(event.signals, delays, strict=True))),
+        ]
+        return Step(
+            f"run to {self._where}", rest=chips.TMA_ISSUE, work=tuple((engine, step) for step in steps)
+        )
 
 
 def _slices(name: str, demands: dict[Resource, float]) -> list[Step]:

@@ -72,6 +72,12 @@ def fence(instruction: Instruction) -> Operation:
     return lambda warp: warp.order.fence(warp.alone)
 
 
+@decodes("fence.release.sync_restrict::shared::cta")
+def fence_own_shared_memory(instruction: Instruction) -> Operation:
+    instruction.need("cluster")
+    return lambda warp: warp.order.fence_release(warp.alone)
+
+
 def _publish_inits(warp: Warp) -> None:
     for barrier in warp.cta.mbarriers.values():
         barrier.init_fenced |= barrier.made[0] in (warp.order.lanes, warp.order.leader)

@@ -166,7 +166,9 @@ def _deliver(warp: Warp, copy: _Copy, to: tuple[Cta, int], signal: tuple[Cta, in
     barrier = signal[0].mbarrier(signal[1])
     proxy = GLOBAL_PROXY if from_space == "global" else SHARED_PROXY
     copy.far.note(_async_access(warp, barrier.agent, barrier.agent.time, proxy), write=False)
-    warp.log(trace.Copy(copy.size, (barrier.signal,), None if from_space == "global" else warp.cta.rank, cta.rank))
+    warp.log(
+        trace.Copy(copy.size, (barrier.signal,), None if from_space == "global" else warp.cta.rank, cta.rank)
+    )
     # Copies are unordered among themselves, so each has a queue of its own.
     Queue(barrier.agent, warp.grid.backlog).push(lambda: land(copy.far.read()), warp.site)
 

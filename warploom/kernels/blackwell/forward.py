@@ -10,12 +10,14 @@
     store      1               panels                     out (TMA)
 
 A tile has two *halves* of 128 queries, so that one's softmax runs under the other's MMAs. A thread has a
-whole row. With the widest heads there is one half, whose scores alternate between the two slots.
+whole row. With the widest heads there is one half, whose scores alternate between the two slots. In a pair of
+CTAs each has its own halves, and loads half of K and V.
 
     tensor memory   | S, slot 0 | S, slot 1 | O, half 0 | O, half 1 |
                     | P |       | P |
 """
 
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -24,10 +26,11 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.cluster import Cluster, Relay, launch_shape
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import VECTOR, Call, Options, element_type, itemsize, weight_type
-from warploom.kernels.common.channel import Channel, initialise_together
+from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.combine import combine_splits
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.inputs import Inputs, InputShapes
@@ -38,7 +41,7 @@ from warploom.kernels.common.pairs import Pairs, both
 from warploom.kernels.common.plan import plan_forward
 from warploom.kernels.common.precise import make_softmax, output_part
 from warploom.kernels.common.results import ResultRow, Tensors, clear_if, logits_of
-from warploom.kernels.common.schedule import Scheduler, Tile, Work, key_blocks
+from warploom.kernels.common.schedule import Tile, Work, key_blocks
 from warploom.kernels.common.softmax import OnlineSoftmax, Slope
 from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
@@ -56,16 +59,17 @@ class Shapes(Record):
         self.spec, config = spec, spec.config
         self.inputs = self.q, self.k, self.v = InputShapes.of(spec)
         self.out = TileShape(LANES, *[tma.panel_width(spec.v_dim)] * 2)
-        self.halves = config.tile_q // LANES
+        self.halves = self.q.rows // LANES
+        self.head = config.tile_k - CHUNK  # the keys whose product with V starts while the last are weighed
         self.depth = _SLOTS // self.halves  # slots for each half
         self.first_converter, self.converters = (2 + self.halves) * tmem.WARPS, tmem.WARPS * spec.widens_v
         self.warps = self.first_converter + self.converters
 
     def scores_column(self, half: Any, stage: Int32) -> Int32:
-        return (half * self.depth + stage) * self.k.rows
+        return (half * self.depth + stage) * self.spec.config.tile_k
 
     def out_column(self, half: int) -> int:
-        return _SLOTS * self.k.rows + half * self.v.columns
+        return _SLOTS * self.spec.config.tile_k + half * self.spec.v_dim
 
 
 class Pipeline(Record):
@@ -78,24 +82,30 @@ class Pipeline(Record):
         self.staging = None if spec.serving else tma.allocate(smem, dtype, 2 * shapes.out.size)
         self.inputs = Inputs(smem, spec, shapes.inputs, tensors.sources, q, 1, shapes.converters)
         self.q, self.k, self.v = self.inputs.operands
+        self.cluster = cluster = Cluster(spec)
+        self.first_row = cluster.rank * shapes.q.rows
+        cluster.share(self.q, rows=shapes.q.rows)
+        cluster.share(self.k, rows=shapes.k.rows)
+        cluster.share(self.v, columns=shapes.v.columns)
         self.panels = Channel(smem, 2, consumer_warps=1, producer_warps=tmem.WARPS)
-        # A slot is released once P is in it and O is corrected.
-        self.scores = Channel(smem, shapes.depth, consumer_warps=2 * tmem.WARPS, copies=shapes.halves)
-        self.outputs = Channel(smem, 1, consumer_warps=0, copies=shapes.halves)
+        # A slot is released once the head of P is in it and O is corrected. Then comes the tail of P.
+        self.scores = cluster.from_mmas(smem, shapes.depth, 2 * tmem.WARPS, copies=shapes.halves)
+        self.tails = cluster.to_mmas(smem, shapes.depth, tmem.WARPS, copies=shapes.halves)
+        self.outputs = cluster.from_mmas(smem, 1, consumer_warps=0, copies=shapes.halves)
         self.factors = Channel(smem, 1, tmem.WARPS, tmem.WARPS, copies=shapes.halves)
         self.row_factors = smem.allocate_tensor(Float32, cute.make_layout((LANES, shapes.halves)))
-        self.drained = Channel(smem, 1, consumer_warps=0)
-        self.tiles = Scheduler(
-            smem, spec, work, shapes.warps - 1 - spec.serving
+        self.drained = cluster.from_mmas(smem, 1, consumer_warps=0)
+        self.tiles = cluster.scheduler(
+            smem, work, shapes.warps - 1 - spec.serving
         )  # serving needs no store warp
-        self.memory = tmem.Allocation(smem, users=shapes.first_converter - tmem.WARPS)
+        self.memory = tmem.Allocation(smem, cluster)
         self.channels = (
             *self.inputs.channels,
             self.panels,
             self.scores,
+            self.tails,
             self.outputs,
             self.factors,
-            self.drained,
         )
 
     def each_half(self, channel: Channel) -> list[Channel]:
@@ -106,12 +116,11 @@ class Multiplier(Record):
     """The MMAs of one half alternate with the other's. The scores run `depth` blocks ahead of the output."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self.pipe, self.issuer = pipe, mma.Issuer(pipe.memory.base())
+        self.pipe, self.issuer = pipe, mma.Issuer(pipe.memory.base(), pipe.cluster.ctas)
         self.q, self.k = (Operand.of(x.buffer, x.shape) for x in (pipe.q, pipe.k))
         self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=True)
-        self.scores, self.weights, self.outputs = map(
-            pipe.each_half, (pipe.scores, pipe.scores, pipe.outputs)
-        )
+        self.scores, self.weights = pipe.each_half(pipe.scores), pipe.each_half(pipe.scores)
+        self.tails, self.outputs = pipe.each_half(pipe.tails), pipe.each_half(pipe.outputs)
 
     @cute.jit
     def run(self) -> None:
@@ -121,7 +130,7 @@ class Multiplier(Record):
             count = key_blocks(pipe.spec, pipe.options, tile).count
             pipe.q.wait()
             if count == 0:
-                pipe.q.release()
+                mma.release(pipe.q)
             for step in cutlass.range(-shapes.depth, count, unroll=1):
                 self.issuer.begin_turn(step + shapes.depth)
                 for half in cutlass.range_constexpr(shapes.halves):
@@ -132,8 +141,7 @@ class Multiplier(Record):
                 if step + shapes.depth == count - 1:
                     mma.release(pipe.q)
             tile = pipe.tiles.next()
-        mma.drain(pipe.drained)
-        pipe.memory.free()
+        mma.signal(pipe.drained)
 
     def score(self, half: int) -> None:
         pipe, slot = self.pipe, self.scores[half]
@@ -150,12 +158,24 @@ class Multiplier(Record):
         if half == 0:
             pipe.v.wait()
         mma.reclaim(slot)
-        weights = mma.InTensorMemory(shapes.scores_column(half, slot.stage), run=shapes.k.rows)
-        self.issuer.multiply(shapes.out_column(half), weights, self.v.stage(pipe.v.stage), accumulate=~first)
+        weights = mma.InTensorMemory(shapes.scores_column(half, slot.stage), run=shapes.v.rows)
+        add = partial(self.issuer.multiply, shapes.out_column(half), weights, self.v.stage(pipe.v.stage))
+        add(accumulate=~first, depth=range(shapes.head))
+        tmem.wait(self.tails[half])
+        self.tails[half].advance()
+        add(accumulate=True, depth=range(shapes.head, shapes.v.rows))
         slot.advance()
         mma.publish(self.outputs[half])
         if half == shapes.halves - 1:
             mma.release(pipe.v)
+
+
+def multiply(pipe: Pipeline) -> None:
+    Multiplier(pipe).run()
+
+
+def relay(pipe: Pipeline) -> None:
+    load_forward(pipe.tiles, pipe.options, *map(Relay, pipe.inputs.loaded))
 
 
 class Weigher(Record):
@@ -163,8 +183,10 @@ class Weigher(Record):
 
     def __init__(self, pipe: Pipeline, half: Int32) -> None:
         self.pipe, self.half, self.lanes = pipe, half, pipe.memory.own_lanes()
-        self.slot, self.factors = pipe.scores.fork(half), pipe.factors.fork(half)
-        self.scores = tmem.row(pipe.shapes.k.rows, half * LANES).packed(pipe.spec.pack)
+        self.slot, self.tail, self.factors = (
+            each.fork(half) for each in (pipe.scores, pipe.tails, pipe.factors)
+        )
+        self.scores = tmem.row(pipe.shapes.v.rows, pipe.first_row + half * LANES).packed(pipe.spec.pack)
 
     @cute.jit
     def run(self) -> None:
@@ -173,7 +195,6 @@ class Weigher(Record):
         while tile.exists:
             self.weigh_tile(tile)
             tile = pipe.tiles.next()
-        pipe.memory.leave()
 
     @cute.jit
     def weigh_tile(self, tile: Tile) -> None:
@@ -200,8 +221,12 @@ class Weigher(Record):
             softmax.exponentiate(scores, range(first, first + CHUNK))
             weights = tmem.rounded(tmem.chunk(scores.values, index), weight_type(spec))
             tmem.store(address + first * itemsize(weights.element_type) // 4, weights)
+            if first + CHUNK == self.pipe.shapes.head:
+                tmem.finish_stores()
+                tmem.release(self.slot)
         tmem.finish_stores()
-        tmem.release(self.slot)
+        tmem.before_signal()
+        self.tail.publish()
         softmax.add_up(scores)
 
     def send(self, factor: Float32) -> None:
@@ -235,7 +260,6 @@ class Corrector(Record):
             tmem.finish_loads()
             tile = pipe.tiles.next()
         tmem.before_signal()
-        pipe.memory.leave()
 
     @cute.jit
     def correct(self, half: Constexpr, has_output: Any) -> None:
@@ -252,7 +276,11 @@ class Corrector(Record):
     def finish(self, tile: Tile, half: Constexpr, has_output: Any) -> None:
         pipe, factor = self.pipe, self.receive(half, has_output)
         row = ResultRow(
-            pipe.spec, pipe.tensors, tile, tmem.row(CHUNK, half * LANES).packed(pipe.spec.pack), 0
+            pipe.spec,
+            pipe.tensors,
+            tile,
+            tmem.row(CHUNK, pipe.first_row + half * LANES).packed(pipe.spec.pack),
+            0,
         )
         unused = ~(has_output & row.used)
         if cutlass.const_expr(pipe.spec.serving):
@@ -302,7 +330,9 @@ def store(pipe: Pipeline) -> None:
         for half in cutlass.range(pipe.shapes.halves, unroll=1):
             for part in cutlass.range_constexpr(len(pipe.tensors.outputs)):
                 for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
-                    store_panel(pipe, part, tile.result_place(half * LANES)._replace(column=column))
+                    store_panel(
+                        pipe, part, tile.result_place(pipe.first_row + half * LANES)._replace(column=column)
+                    )
         tile = pipe.tiles.next()
 
 
@@ -318,13 +348,15 @@ def store_panel(pipe: Pipeline, part: int, place: tma.Place) -> None:
 @cute.kernel
 def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -> None:
     pipe, warp = Pipeline(shapes, tensors, options, work), warp_index()
+    pipe.cluster.meet()  # a pair allocates together, so both must have started
     if warp == _MULTIPLY_WARP:
         pipe.memory.allocate()
-    initialise_together(*pipe.channels, pipe.tiles)
+    pipe.cluster.initialise(*pipe.channels, pipe.drained, pipe.tiles)
     if warp < tmem.WARPS:
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
         if warp == _MULTIPLY_WARP:
-            Multiplier(pipe).run()
+            pipe.cluster.lead_or_relay(partial(multiply, pipe), partial(relay, pipe))
+            pipe.drained.wait()  # so that no MMA or commit outlives the CTA
         elif warp == _LOAD_WARP:
             load_forward(pipe.tiles, options, *pipe.inputs.loaded)
         elif warp == _SCHEDULE_WARP:
@@ -341,6 +373,7 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
     else:
         if cutlass.const_expr(shapes.converters > 0):
             pipe.inputs.convert(pipe.tiles, options, warp - shapes.first_converter)
+    pipe.memory.free(owner=warp == _MULTIPLY_WARP)
 
 
 def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
@@ -349,6 +382,7 @@ def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstr
     forward(shapes, Tensors.of(spec, call, shapes.inputs, shapes.out), call.options, work).launch(
         grid=work.grid(spec, call.sm_count),
         block=[shapes.warps * WARP_SIZE, 1, 1],
+        **launch_shape(spec),
         min_blocks_per_mp=1,
         stream=stream,
         use_pdl=not spec.static_schedule,

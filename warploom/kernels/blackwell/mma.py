@@ -1,4 +1,4 @@
-"""Blackwell's MMA: one thread issues it for the whole CTA, and it accumulates in tensor memory."""
+"""Blackwell's MMA: one thread issues it for a whole CTA or a pair, and it accumulates in tensor memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,17 +28,19 @@ class InTensorMemory(NamedTuple):
         return whole * self.run + rest * like.itemsize // 4
 
 
-def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand) -> int:
+def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand, ctas: int) -> int:
     rows, a_transposed = (a.rows, a.is_transposed) if isinstance(a, Operand) else (tmem.LANES, False)
     types = 1 << 4 | (b.dtype is BFloat16) * (1 << 7 | 1 << 10)  # of D, then A and B
-    return types | a_transposed << 15 | b.is_transposed << 16 | b.rows >> 3 << 17 | rows >> 4 << 24
+    return (
+        types | a_transposed << 15 | b.is_transposed << 16 | ctas * b.rows >> 3 << 17 | ctas * rows >> 4 << 24
+    )
 
 
 class Issuer(Record):
     """Issues MMAs for a whole warp, of which one lane acts. Tensor memory is named by its columns."""
 
-    def __init__(self, base: Int32) -> None:
-        self._base, self._zero = base, variables(Int32, 1, 0)
+    def __init__(self, base: Int32, ctas: int) -> None:
+        self._base, self._ctas, self._zero = base, ctas, variables(Int32, 1, 0)
 
     def begin_turn(self, number: Int32) -> None:
         """Make every address seem to depend on the turn, whose number is in [0, 2^31).
@@ -53,8 +55,15 @@ class Issuer(Record):
         )
 
     @at_caller
-    def multiply(self, column: Int32, a: Operand | InTensorMemory, b: Operand, accumulate: Any) -> None:
-        """Start `D (+)= a @ b.T`, where D starts at `column`."""
+    def multiply(
+        self,
+        column: Int32,
+        a: Operand | InTensorMemory,
+        b: Operand,
+        accumulate: Any,
+        depth: range | None = None,
+    ) -> None:
+        """Start `D (+)= a @ b.T` over all of K, or the part `depth`. D starts at `column`."""
         lines = [
             "{",
             _ELECT,
@@ -65,34 +74,41 @@ class Issuer(Record):
             if isinstance(a, Operand):
                 lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
             source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.offset(step, b.shape)}]"
-            operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b):#x}, {1 if step else 'keep'}"
-            lines += [
-                find_b,
-                f"@elected tcgen05.mma.cta_group::1.kind::{_KINDS[b.shape.itemsize]} {operands};",
-            ]
+            operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b, self._ctas):#x}, {1 if step else 'keep'}"
+            lines.append(find_b)
+            if depth is None or step * b.shape.depth in depth:
+                kind = f"cta_group::{self._ctas}.kind::{_KINDS[b.shape.itemsize]}"
+                lines.append(f"@elected tcgen05.mma.{kind} {operands};")
         starts = self._base + column, a.start if isinstance(a, Operand) else self._base + a.column, b.start
         arguments = [*(start + self._zero[0] for start in starts), Int32(accumulate)]
         cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=arguments)
 
 
+def _commit(barrier: cute.Pointer, paired: bool) -> None:
+    """Arrive once in each CTA, when every MMA so far has finished."""
+    group, multicast, mask = (2, ".multicast::cluster", ", 3") if paired else (1, "", "")
+    arrive = f"tcgen05.commit.cta_group::{group}.mbarrier::arrive::one.shared::cluster{multicast}.b64"
+    cute.arch.inline_ptx(
+        f"{{ {_ELECT} @elected {arrive} [{{$r0}}]{mask}; }}", read_only_args=[barrier.toint()]
+    )
+
+
 @at_caller
-def commit(barrier: cute.Pointer) -> None:
-    """Arrive once, when every MMA so far has finished."""
-    arrive = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{$r0}];"
-    cute.arch.inline_ptx(f"{{ {_ELECT} @elected {arrive} }}", read_only_args=[barrier.toint()])
+def signal(channel: Channel) -> None:
+    """For a stage that the MMAs so far write. The cursor stays, for `reclaim`."""
+    _commit(channel.full, channel.crosses)
 
 
 @at_caller
 def publish(channel: Channel) -> None:
-    """For a stage that the MMAs so far write."""
-    commit(channel.full)
+    signal(channel)
     channel.advance()
 
 
 @at_caller
 def release(channel: Channel) -> None:
     """For a stage that the MMAs so far read."""
-    commit(channel.empty)
+    _commit(channel.empty, channel.crosses)
     channel.advance()
 
 
@@ -108,18 +124,16 @@ def reclaim(channel: Channel) -> None:
     tmem.after_signal()
 
 
-@at_caller
-def drain(signal: Channel) -> None:
-    """Wait for every MMA and commit, so that none outlives the CTA."""
-    commit(signal.full)
-    signal.wait()
-
-
 class Stager(Record):
-    """Writes a thread's row of 16-bit values to a tile in shared memory, from the given column."""
+    """Writes a thread's row of 16-bit values to a tile in shared memory, from the given row and column."""
 
-    def __init__(self, buffer: cute.Pointer, shape: TileShape, first_column: Int32 = 0) -> None:
-        self._shape, self._address = shape, hoist(shape.address(buffer, tmem.own_lane(), first_column))
+    def __init__(
+        self, buffer: cute.Pointer, shape: TileShape, first_row: Int32 = 0, first_column: Int32 = 0
+    ) -> None:
+        self._shape, self._address = (
+            shape,
+            hoist(shape.address(buffer, first_row + tmem.own_lane(), first_column)),
+        )
 
     @at_caller
     def write(self, rounded: cute.Tensor, first_column: int = 0, stage: Int32 = 0) -> None:

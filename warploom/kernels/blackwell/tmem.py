@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import cutlass
 from cutlass import Float32, Int32, cute
 
-from warploom.kernels.common.channel import Channel, NamedBarrier
+from warploom.kernels.blackwell.cluster import Cluster
+from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
@@ -20,7 +22,6 @@ from warploom.kernels.tuning import TENSOR_COLUMNS
 LANES = 128
 WARPS = LANES // WARP_SIZE  # in a warpgroup
 CHUNK = 32  # columns in one load
-_DONE_BARRIER = 1
 
 
 def _ptx(code: str, *arguments: Any) -> None:
@@ -52,18 +53,20 @@ def release(channel: Channel) -> None:
 
 
 class Allocation(Record):
-    """All of the SM's tensor memory. The warp that issues the MMAs owns it, and `users` others work in it."""
+    """All of the SM's tensor memory. The warp that issues the MMAs owns it."""
 
-    def __init__(self, smem: Any, users: int) -> None:
+    def __init__(self, smem: Any, cluster: Cluster) -> None:
+        self._cluster, self._group = cluster, f"cta_group::{cluster.ctas}"
         self._address = smem.allocate_tensor(Int32, cute.make_layout(1))
-        self._done = NamedBarrier(_DONE_BARRIER, users + 1)
 
     @at_caller
     def allocate(self) -> None:
         """Before the CTA's first barrier."""
         address = self._address.iterator.toint()
-        _ptx(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [{{$r0}}], {TENSOR_COLUMNS};", address)
-        _ptx("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+        _ptx(
+            f"tcgen05.alloc.{self._group}.sync.aligned.shared::cta.b32 [{{$r0}}], {TENSOR_COLUMNS};", address
+        )
+        _ptx(f"tcgen05.relinquish_alloc_permit.{self._group}.sync.aligned;")
 
     def base(self) -> Int32:
         return cute.arch.make_warp_uniform(self._address[0])
@@ -72,16 +75,16 @@ class Allocation(Record):
         """The address of column 0 in the lanes that this warp can reach."""
         return self.base() + ((warp_index() & WARPS - 1) * WARP_SIZE << 16)
 
-    @at_caller
-    def leave(self) -> None:
-        """After the `before_signal` that follows the warp's last use."""
-        self._done.arrive()
-
-    @at_caller
-    def free(self) -> None:
-        self._done.wait()
-        after_signal()
-        _ptx(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 {{$r0}}, {TENSOR_COLUMNS};", self.base())
+    @cute.jit
+    def free(self, owner: Any) -> None:
+        """For every warp, after the `before_signal` that follows its last use."""
+        if cutlass.const_expr(self._cluster.paired):
+            self._cluster.meet()  # nor may a CTA exit while its partner can reach it
+        else:
+            cute.arch.sync_threads()
+        if owner:
+            after_signal()
+            _ptx(f"tcgen05.dealloc.{self._group}.sync.aligned.b32 {{$r0}}, {TENSOR_COLUMNS};", self.base())
 
 
 def own_lane() -> Int32:

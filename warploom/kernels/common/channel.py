@@ -7,6 +7,10 @@ from cutlass import Int32, Int64, cute
 
 from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, select, variables
 
+_CLUSTER_WAIT = """{ .reg .pred done;
+WAIT: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [{$r0}], {$r1}, 10000000;
+@!done bra.uni WAIT; }"""
+
 
 def elected_arrive(barrier: cute.Pointer) -> None:
     """One arrival for the whole warp."""
@@ -29,17 +33,20 @@ class Channel(Record):
     A channel with no consumer warps only signals: something else must keep its producer from running ahead.
     """
 
+    crosses = False  # whether arrivals come from another CTA
+
     def __init__(
         self, smem: Any, stages: int, consumer_warps: int, producer_warps: int = 1, copies: int = 1
     ) -> None:
-        self.stages, self._producers, self._consumers = stages, producer_warps, consumer_warps
+        self.stages, self.producer_warps, self._consumers = stages, producer_warps, consumer_warps
         self._barriers, self._copies = smem.allocate_array(Int64, 2 * stages * copies), copies
         self._cursor = variables(Int32, 2, 0)  # the stage, and the parity of the lap
 
     def initialise(self) -> None:
         """For one thread, before the CTA's first barrier."""
         for index in range(2 * self.stages * self._copies):
-            if count := self._consumers if index // self.stages % 2 else self._producers:
+            count = self._consumers if index // self.stages % 2 else self.producer_warps
+            if not isinstance(count, int) or count:
                 cute.arch.mbarrier_init(self._barriers + index, count)
 
     @property
@@ -67,34 +74,43 @@ class Channel(Record):
             self._cursor[0] = select(stage == self.stages - 1, 0, stage + 1)
         self._cursor[1] ^= wraps
 
+    def arrive(self, barrier: cute.Pointer) -> None:
+        elected_arrive(barrier)
+
+    def _wait(self, barrier: cute.Pointer, parity: Int32) -> None:
+        if self.crosses:
+            cute.arch.inline_ptx(_CLUSTER_WAIT, read_only_args=[barrier.toint(), parity])
+        else:
+            cute.arch.mbarrier_wait(barrier, parity)
+
     @at_caller
     def acquire(self) -> None:
-        cute.arch.mbarrier_wait(self.empty, self._parity ^ 1)
+        self._wait(self.empty, self._parity ^ 1)
 
     @at_caller
     def publish(self, after_stores: bool = True) -> None:
         """`after_stores`: the warp's lanes have written the stage, so they must meet first."""
         if after_stores:
             cute.arch.sync_warp()
-        elected_arrive(self.full)
+        self.arrive(self.full)
         self.advance()
 
     @at_caller
     def wait(self) -> None:
-        cute.arch.mbarrier_wait(self.full, self._parity)
+        self._wait(self.full, self._parity)
 
     @at_caller
     def release(self, after_loads: bool = False) -> None:
         """`after_loads`: the warp's lanes have read the stage themselves, and not only through an MMA."""
         if after_loads:
             cute.arch.sync_warp()
-        elected_arrive(self.empty)
+        self.arrive(self.empty)
         self.advance()
 
     @at_caller
     def reclaim(self) -> None:
         """For a producer that reads what its consumers leave in the stage: wait until they release it."""
-        cute.arch.mbarrier_wait(self.empty, self._parity)
+        self._wait(self.empty, self._parity)
 
     def fork(self, index: Int32 = 0) -> Self:
         """One of the channel's copies, with a cursor of its own that starts at the beginning."""

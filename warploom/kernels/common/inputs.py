@@ -17,7 +17,7 @@ from warploom.kernels.tuning import CONVERTED_STAGES
 
 
 class InputShapes(NamedTuple):
-    """The tiles as they are loaded."""
+    """The tiles as one CTA loads them."""
 
     q: TileShape
     k: TileShape
@@ -25,9 +25,10 @@ class InputShapes(NamedTuple):
 
     @staticmethod
     def of(spec: KernelSpec, panel: int | None = None) -> "InputShapes":
-        q = TileShape.widest(spec.config.tile_q, spec.qk_dim, itemsize(element_type(spec)))
-        size = itemsize(cache_type(spec))
-        k, v = (TileShape.widest(spec.config.tile_k, dim, size) for dim in (spec.qk_dim, spec.v_dim))
+        config, size = spec.config, itemsize(cache_type(spec))
+        q = TileShape.widest(config.tile_q // config.ctas, spec.qk_dim, itemsize(element_type(spec)))
+        k = TileShape.widest(config.tile_k // config.ctas, spec.qk_dim, size)
+        v = TileShape.widest(config.tile_k, spec.v_dim // config.ctas, size)
         return InputShapes(*(shape._replace(panel=panel or shape.panel) for shape in (q, k, v)))
 
 
@@ -40,8 +41,10 @@ class Sources(NamedTuple):
     @staticmethod
     def of(spec: KernelSpec, call: Call, shapes: InputShapes) -> "Sources":
         q = map_packed(call.q, shapes.q, spec.pack) if spec.pack > 1 else Mapped.of(call.q, shapes.q)
-        rows = spec.page_rows or spec.config.tile_k
-        k, v = (Mapped.of(x, box._replace(rows=rows)) for x, box in ((call.k, shapes.k), (call.v, shapes.v)))
+        k, v = (
+            Mapped.of(x, box._replace(rows=spec.page_rows or box.rows))
+            for x, box in ((call.k, shapes.k), (call.v, shapes.v))
+        )
         return Sources(q, k, v, call.serving.page_table if spec.serving else None)
 
 

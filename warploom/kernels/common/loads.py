@@ -1,5 +1,7 @@
 """The loading warp of each pass."""
 
+from collections.abc import Sequence
+
 import cutlass
 from cutlass import Constexpr, cute
 
@@ -14,7 +16,7 @@ def load_forward(tiles: Scheduler, options: Options, q: Stream, k: Stream, v: St
     """K runs one block ahead of V, as the MMAs do."""
     tile = tiles.next()
     while tile.exists:
-        blocks, width = key_blocks(tiles.spec, options, tile), k.shape.rows
+        blocks, width = key_blocks(tiles.spec, options, tile), tiles.spec.config.tile_k
         keys = tile.other_place(blocks.edges_first(0) * width, tile.other_head)
         # K goes first: Q's one buffer is the last to come free.
         if blocks.count > 0:
@@ -33,28 +35,25 @@ def load_backward(
     tiles: Scheduler,
     options: Options,
     scratch: Scratch,
-    streams: tuple[Stream, Stream, Stream, Stream],
+    of_keys: Sequence[Stream],
+    of_queries: Sequence[Stream],
     statistics: cute.Tensor,
     sweeps: Constexpr = 1,
 ) -> None:
-    """The statistics of a query block travel with Q. A tile goes through its blocks `sweeps` times."""
-    spec, (k, v, q, d_out), group = tiles.spec, streams, tiles.work.group
+    """A query block's statistics ride on its first stream. A tile goes through its blocks `sweeps` times."""
+    spec, group = tiles.spec, tiles.work.group
     tile = tiles.next()
     while tile.exists:
-        k.load(tile.own_place())
-        v.load(tile.own_place())
+        for index in cutlass.range_constexpr(len(of_keys)):
+            of_keys[index].load(tile.own_place())
         blocks, first_block = query_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
         for _ in cutlass.range(sweeps, unroll=1):
             for head in cutlass.range(tile.other_head, tile.other_head + group, unroll=1):
                 for step in cutlass.range(blocks.count, unroll=1):
                     block = blocks.end - 1 - step
-                    place, layout = (
-                        tile.other_place(block * q.shape.rows, head),
-                        cute.make_layout(spec.statistics * q.shape.rows),
-                    )
-                    q.load(
-                        place,
-                        Rider(block_of(scratch.statistics, head, first_block + block, layout), statistics),
-                    )
-                    d_out.load(place)
+                    place = tile.other_place(block * spec.config.tile_q, head)
+                    layout = cute.make_layout(spec.statistics * spec.config.tile_q)
+                    rider = Rider(block_of(scratch.statistics, head, first_block + block, layout), statistics)
+                    for index in cutlass.range_constexpr(len(of_queries)):
+                        of_queries[index].load(place, rider if index == 0 else None)
         tile = tiles.next()

@@ -46,7 +46,12 @@ class Work(NamedTuple):
         blocks = (
             cute.size(self.plan) if spec.ragged else self.batch * ceil_quotient(self.rows, own_tile(spec))
         )
-        return [least(least(blocks, sm_count) * least(self.heads, sm_count), sm_count), 1, 1]
+        clusters = greatest(quotient(sm_count, spec.config.ctas), 1)
+        return [
+            least(least(blocks, clusters) * least(self.heads, clusters), clusters) * spec.config.ctas,
+            1,
+            1,
+        ]
 
 
 class Tile(NamedTuple):
@@ -150,18 +155,22 @@ class Scheduler(Channel):
         blocks = (
             Plan(work.plan).entries if spec.ragged else work.batch * ceil_quotient(work.rows, own_tile(spec))
         )
-        index = cute.arch.block_idx()[0] if starts_with_own else self._claim()
+        own, stride = self.place_in_grid()
+        index = own if starts_with_own else self.claim()
         while index < blocks * work.heads:
             self._post(self._locate(index))  # the slot is free at the start
             self.acquire()
             if cutlass.const_expr(spec.static_schedule):
-                index += cute.arch.grid_dim()[0]
+                index += stride
             else:
-                index = self._claim() + cute.arch.grid_dim()[0] * int(starts_with_own)
+                index = self.claim() + stride * int(starts_with_own)
         self._post((-1,))
 
+    def place_in_grid(self) -> tuple[Int32, Int32]:
+        return cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+
     @cute.jit
-    def _claim(self) -> Int32:
+    def claim(self) -> Int32:
         if cutlass.const_expr(self.spec.kind == "forward" and not self.spec.ragged):
             cute.arch.griddepcontrol_wait()  # only now: the first tile needs nothing from the planner
         index = Int32(0)

@@ -15,11 +15,14 @@ from warploom.kernels.spec import KernelSpec
 
 
 class Shares(Channel):
-    """A channel for pieces of a key tile's share of dQ. A block of the sums is `pieces` of them in a row."""
+    """A channel for pieces of a key tile's share of dQ. Each CTA of a tile has `pieces` of a block's sums."""
 
-    def __init__(self, smem: Any, spec: KernelSpec, pieces: int, stages: int, producer_warps: int) -> None:
+    def __init__(
+        self, smem: Any, spec: KernelSpec, pieces: int, stages: int, producer_warps: int, rank: Int32 = 0
+    ) -> None:
         super().__init__(smem, stages, consumer_warps=1, producer_warps=producer_warps)
-        self.spec, self.pieces, self.size = spec, pieces, spec.config.tile_q * spec.qk_dim // pieces
+        self.spec, self.pieces, self.first_piece = spec, pieces, rank * pieces
+        self.size = spec.config.tile_q * spec.qk_dim // (pieces * spec.config.ctas)
         self._buffer = smem.allocate_array(Float32, stages * self.size, byte_alignment=128)
 
     @property
@@ -48,11 +51,13 @@ def _add_block(shares: Shares, row_sums: Any, scratch: Scratch, at: tuple[Int32,
     spec, (head, block), totals = shares.spec, at, row_sums.take()
     if spec.deterministic:
         turns = scratch.turns[head, None].iterator + block
-        _wait_for_turn(turns, turn)
+        _wait_for_turn(turns, turn, spec.config.ctas)
     if spec.corrects_dq:
         row_sums.add(totals, scratch.row_sums[head, block, None].iterator)
     for piece in range(shares.pieces):
-        _add_piece(shares, scratch.sums[head, block, None].iterator + piece * shares.size)
+        _add_piece(
+            shares, scratch.sums[head, block, None].iterator + (shares.first_piece + piece) * shares.size
+        )
     if spec.deterministic:
         if spec.corrects_dq:
             cute.arch.sync_warp()
@@ -79,8 +84,9 @@ def _add_piece(shares: Shares, target: cute.Pointer) -> None:
 
 
 @cute.jit
-def _wait_for_turn(turns: cute.Pointer, turn: Int32) -> None:
-    while cute.arch.load(turns, Int32, sem="acquire", scope="gpu") != turn:
+def _wait_for_turn(turns: cute.Pointer, turn: Int32, ctas: cutlass.Constexpr) -> None:
+    """Each CTA of a tile adds 1."""
+    while quotient(cute.arch.load(turns, Int32, sem="acquire", scope="gpu"), ctas) != turn:
         pass
 
 

@@ -154,6 +154,7 @@ class Stream(Channel):
         super().__init__(smem, stages, consumer_warps)
         self.source, self.shape, self.buffer, self._scrub = source, shape, buffer, scrub
         self.tiles = shape.at(buffer, stages)
+        self.corner: tuple[Int32, Int32] | None = None  # of this CTA's part, if a pair shares each tile
         if scrub:
             self._landed, self._landings = smem.allocate_array(Int64, 1), variables(Int32, 1, 0)
 
@@ -170,6 +171,10 @@ class Stream(Channel):
     @at_caller
     def load(self, place: Place, rider: "Rider | None" = None) -> None:
         """For a whole warp. A rider's bytes complete together with the tile's."""
+        if self.corner:
+            place = place._replace(
+                row=place.row + self.corner[0], rows=place.rows - self.corner[0], column=self.corner[1]
+            )
         self.acquire()
         if self._scrub:
             _load_maybe_partial(self, place, rider)
@@ -233,6 +238,18 @@ class Rider(Record):
             f"[{{$r0}}], [{{$r1}}], {self.size}, [{{$r2}}];",
             read_only_args=[target.toint(), self._source.iterator.toint(), barrier.toint()],
         )
+
+
+class Riders(Channel):
+    """For riders that travel alone."""
+
+    @at_caller
+    def load(self, place: Place, rider: Rider) -> None:
+        self.acquire()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(self.full, rider.size)
+            rider.copy(self.stage, self.full)
+        self.advance()
 
 
 def part(

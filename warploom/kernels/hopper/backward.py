@@ -346,7 +346,9 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
     if warp < mma.WARPS:
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
         if warp == _LOAD_WARP:
-            load_backward(pipe.tiles, options, scratch, (pipe.k, pipe.v, pipe.q, pipe.d_out), pipe.statistics)
+            load_backward(
+                pipe.tiles, options, scratch, (pipe.k, pipe.v), (pipe.q, pipe.d_out), pipe.statistics
+            )
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         if warp == _SUM_WARP:

@@ -1,0 +1,148 @@
+"""The role of Blackwell's backward that turns S and dP into P and dS, and writes dK and dV."""
+
+from functools import partial
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.backward_pipeline import GROUPS, Pipeline, Sweep
+from warploom.kernels.blackwell.tmem import CHUNK
+from warploom.kernels.common.call import VECTOR, batch_entry, element_type
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.results import clear_if
+from warploom.kernels.common.schedule import Tile, query_blocks, visit_query_blocks
+from warploom.kernels.common.softmax import DELTA, Logits
+from warploom.kernels.common.tracing import Record, quotient
+
+
+class Differentiator(Record):
+    """One warpgroup's half of each block's queries, and of the columns of dK and dV."""
+
+    def __init__(self, pipe: Pipeline, group: Int32) -> None:
+        self.pipe, self.group, self.lanes = pipe, group, pipe.memory.own_lanes()
+        self.first_query, self.logits = group * pipe.shapes.queries, Logits(pipe.spec, pipe.options)
+        corner = (pipe.exchange.first_row(group), 0) if pipe.shapes.paired else (0, self.first_query)
+        self.stager = mma.Stager(pipe.staged_d_scores, pipe.shapes.d_scores, *corner)
+
+    @cute.jit
+    def run(self) -> None:
+        pipe = self.pipe
+        tile = pipe.tiles.next()
+        while tile.exists:
+            self.differentiate_tile(tile)
+            tile = pipe.tiles.next()
+
+    def differentiate_tile(self, tile: Tile) -> None:
+        pipe, shapes, blocks = (
+            self.pipe,
+            self.pipe.shapes,
+            query_blocks(self.pipe.spec, self.pipe.options, tile),
+        )
+        for makes in shapes.sweeps:
+            visit_query_blocks(
+                blocks, tile, pipe.tiles.work.group, self.logits, partial(self.step, tile, makes)
+            )
+            unused = (blocks.count == 0) | (tile.first_row + pipe.first_key + tmem.own_lane() >= tile.length)
+            tmem.wait(pipe.results)
+            if makes.dv:
+                self.store(tile, pipe.tensors.dv, shapes.dv_column, pipe.spec.v_dim, Float32(1), unused)
+            if makes.dk:
+                self.store(
+                    tile, pipe.tensors.dk, shapes.dk_column, pipe.spec.qk_dim, pipe.options.scale, unused
+                )
+            tmem.finish_loads()
+            tmem.release(pipe.results)
+
+    def step(self, tile: Tile, makes: Sweep, block: Int32, slope: Float32 | None, masked: bool) -> None:
+        pipe, dtype, address = self.pipe, element_type(self.pipe.spec), self.lanes + self.first_query
+        chunks = [
+            tmem.row(CHUNK, pipe.first_key, self.first_query + first)
+            for first in range(0, pipe.shapes.queries, CHUNK)
+        ]
+        pipe.statistics.wait()
+        tmem.wait(pipe.scores)
+        tmem.load(address, *chunks)
+        for index, weights in enumerate(chunks):
+            capped = self.weigh(tile, weights, index, block * pipe.spec.config.tile_q, slope, masked)
+            if makes.dv:
+                tmem.store(address + index * CHUNK // 2, weights.rounded(dtype))
+            if pipe.spec.softcap:
+                self.logits.differentiate_cap(weights, capped)
+        if makes.dv:
+            tmem.finish_stores()
+        tmem.release(pipe.scores)
+        if makes.dk:
+            self.differentiate_weights(chunks)
+        pipe.statistics.release()  # the lanes have met since they read them
+
+    def weigh(
+        self,
+        tile: Tile,
+        scores: Fragment,
+        index: int,
+        first_query: Int32,
+        slope: Float32 | None,
+        masked: bool,
+    ) -> Fragment:
+        """From S to P. Returns the scores as the softcap left them."""
+        spec, capped = self.pipe.spec, tmem.row(CHUNK)
+        self.logits.cap(scores)
+        capped.values.store(scores.values.load())
+        self.logits.bias(scores, slope, tile.corner_distance(spec, first_query))
+        if masked:
+            apply_mask(
+                scores, tile.band(spec, self.pipe.options), tile.first_row, first_query, hide_spare_rows=True
+            )
+        self.logits.recompute_weights(scores, partial(self.read_statistic, index=index))
+        return capped
+
+    def differentiate_weights(self, chunks: list[Fragment]) -> None:
+        """From dP to dS, which dK takes from tensor memory and dQ from shared memory."""
+        pipe, address = self.pipe, self.lanes + self.pipe.shapes.dp_column + self.first_query
+        pipe.row_sums.acquire()
+        tmem.wait(pipe.d_scores)
+        for index, weights in enumerate(chunks):
+            d_scores = tmem.row(CHUNK)
+            tmem.load(address + index * CHUNK, d_scores)
+            self.logits.subtract_columns(d_scores, self.read_statistic(DELTA, index))
+            self.logits.multiply(d_scores, weights)
+            rounded = d_scores.rounded(element_type(pipe.spec))
+            tmem.store(address + index * CHUNK // 2, rounded)
+            self.stager.write(rounded, index * CHUNK)
+        tmem.finish_stores()
+        cute.arch.fence_view_async_shared()
+        tmem.release(pipe.d_scores)
+        if pipe.shapes.paired:
+            pipe.exchange.send(self.group)
+        pipe.row_sums.publish()
+
+    def read_statistic(self, which: int, index: int) -> cute.Tensor:
+        """One statistic of each query of a chunk."""
+        pipe, values = self.pipe, cute.make_rmem_tensor(CHUNK, Float32)
+        layout = cute.make_layout(
+            (CHUNK, pipe.shapes.queries // CHUNK, GROUPS, pipe.spec.statistics, pipe.statistics.stages)
+        )
+        source = cute.make_tensor(pipe.row_statistics.iterator, layout)
+        cute.autovec_copy(source[None, index, self.group, which, pipe.statistics.stage], values)
+        return values
+
+    @cute.jit
+    def store(
+        self, tile: Tile, target: cute.Tensor, column: Constexpr, dim: Constexpr, scale: Float32, unused: Any
+    ) -> None:
+        """Straight from the registers, so that the buffers of K and V are free for the next tile."""
+        place = tile.result_place(self.pipe.first_key + tmem.own_lane())
+        row = target[place.row, None, place.head, batch_entry(target.shape[3], place.sequence)]
+        for first in cutlass.range(self.group * CHUNK, dim, GROUPS * CHUNK, unroll=1):
+            gradient = tmem.row(CHUNK)
+            tmem.start_load(self.lanes + column + first, gradient)
+            gradient.values.store(gradient.values.load() * scale)
+            clear_if(unused, gradient.values)
+            vectors = cute.zipped_divide(gradient.rounded(target.element_type), cute.make_layout(VECTOR))
+            for vector in cutlass.range_constexpr(CHUNK // VECTOR):
+                if (place.rows > 0) & (first + vector * VECTOR < target.shape[1]):
+                    far = cute.local_tile(row, (VECTOR,), (quotient(first, VECTOR) + vector,))
+                    cute.autovec_copy(vectors[None, vector], far)
