@@ -15,6 +15,7 @@ P is computed under the dK, dQ and dP of the block before; dS under dV and the n
 
     dim 64     | S, P (128)   | dP, dS (128)     | dQ (64) | dK (64) | dV (64) |
     dim 128    | S, P (128)   | dP, dS, dQ (128) | dK (128)          | dV (128)          |
+    a pair     | S, P, dQ     | dP, dS (128)     | dK (128)          | dV (128)          |
     192/128    | S, P (64) | dP, dS (64) | dQ (64) | dK (192)                  | dV (128) |
     wider      | S, P (64) | dP, dS (64) | dQ (128)      | dK, and then dV (256)          |
 
@@ -47,7 +48,7 @@ from warploom.kernels.spec import KernelSpec
 
 # The first warpgroup has a role for each warp, the second collects, and the last two differentiate.
 _MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _SUM_WARP = range(4)
-_SERVE_REGISTERS, _COLLECT_REGISTERS, _DIFFERENTIATE_REGISTERS = 56, 152, 152
+_LAUNCH_REGISTERS = 128
 
 
 class Multiplier(Record):
@@ -73,10 +74,8 @@ class Multiplier(Record):
         pipe = self.pipe
         tile = pipe.tiles.next()
         while tile.exists:
-            pipe.k.wait()
-            pipe.v.wait()
-            if cutlass.const_expr(self.shapes.paired):
-                pipe.k_t.wait()
+            for index in cutlass.range_constexpr(len(pipe.of_keys)):
+                pipe.of_keys[index].wait()
             for index in cutlass.range_constexpr(len(self.shapes.sweeps)):
                 self.sweep(self.shapes.sweeps[index], pipe.steps(tile))
             for index in cutlass.range_constexpr(len(pipe.of_keys)):
@@ -87,84 +86,121 @@ class Multiplier(Record):
     @cute.jit
     def sweep(self, makes: Constexpr, steps: Int32) -> None:
         """Turn n finishes block n, and starts block n + 1."""
-        looks_ahead = self.shapes.paired or self.pipe.q.stages > 1
         for step in cutlass.range(-1, steps, unroll=1):
-            more = step + 1 < steps
             self.issuer.begin_turn(step + 1)
-            if cutlass.const_expr(looks_ahead):
-                if more:
-                    self.score()
-            if cutlass.const_expr(makes.dk):
-                if step >= 0:
-                    self.use_d_scores(first=step == 0)
-            if more:
-                if cutlass.const_expr(not looks_ahead):
-                    self.score()
-                self.use_d_out(makes, first=step < 0)
+            self.turn(makes, step, more=step + 1 < steps)
         if steps == 0:
             self.pipe.results.acquire()
         mma.publish(self.pipe.results)
+
+    @cute.jit
+    def turn(self, makes: Constexpr, step: Int32, more: Any) -> None:
+        looks_ahead = self.pipe.q.stages > 1
+        if cutlass.const_expr(looks_ahead):
+            if more:
+                self.score()
+        if cutlass.const_expr(makes.dk):
+            if step >= 0:
+                self.add_to_dk(first=step == 0)
+                self.make_dq()
+        if more:
+            if cutlass.const_expr(not looks_ahead):
+                self.score()
+            self.use_d_out(makes, first=step < 0)
 
     def score(self) -> None:
         self.next_q.wait()
         self.issuer.multiply(0, self.k, self.q.stage(self.next_q.stage), accumulate=False)
         mma.signal(self.pipe.scores)
-        if self.shapes.paired:
-            mma.release(self.next_q)
-        else:
-            self.next_q.advance()
+        self.next_q.advance()
 
     def use_d_out(self, makes: Sweep, first: Any) -> None:
-        pipe, shapes = self.pipe, self.shapes
+        pipe = self.pipe
         pipe.d_out.wait()
         if makes.dk:
-            if shapes.dq_over_dp:
+            if self.shapes.dq_over_dp:
                 mma.acquire(pipe.dq)
-            self.issuer.multiply(
-                shapes.dp_column, self.v, self.d_out.stage(pipe.d_out.stage), accumulate=False
-            )
-            mma.signal(pipe.d_scores)
-        if shapes.paired or not makes.dv:
+            self.make_dp()
+        if not makes.dv:
             mma.release(pipe.d_out)
-        self.acquire_results(first)
-        mma.reclaim(pipe.scores)
-        pipe.scores.advance()
+        self.take_weights(first)
         if not makes.dk:
             mma.release(pipe.q)
         if makes.dv:
-            if shapes.paired:
-                pipe.d_out_t.wait()
-            weights, d_out = mma.InTensorMemory(0, shapes.queries), self.d_out_t.stage(pipe.d_out_t.stage)
-            self.issuer.multiply(shapes.dv_column, weights, d_out, accumulate=~first)
-            mma.release(pipe.d_out_t)
+            self.add_to_dv(first)
+
+    def make_dp(self) -> None:
+        self.issuer.multiply(
+            self.shapes.dp_column, self.v, self.d_out.stage(self.pipe.d_out.stage), accumulate=False
+        )
+        mma.signal(self.pipe.d_scores)
 
     @cute.jit
-    def acquire_results(self, first: Any) -> None:
+    def take_weights(self, first: Any) -> None:
         if first:
             self.pipe.results.acquire()  # the fence of the wait that follows covers this one
+        mma.reclaim(self.pipe.scores)
+        self.pipe.scores.advance()
 
-    def use_d_scores(self, first: Any) -> None:
+    def add_to_dv(self, first: Any) -> None:
+        shapes, d_out = self.shapes, self.d_out_t.stage(self.pipe.d_out_t.stage)
+        weights = mma.InTensorMemory(0, shapes.queries, shapes.between_weights)
+        self.issuer.multiply(shapes.dv_column, weights, d_out, accumulate=~first)
+        mma.release(self.pipe.d_out_t)
+
+    def add_to_dk(self, first: Any) -> None:
         pipe, shapes = self.pipe, self.shapes
         mma.reclaim(pipe.d_scores)
         pipe.d_scores.advance()
-        d_scores = mma.InTensorMemory(shapes.dp_column, shapes.queries)
-        if shapes.paired:
-            pipe.q_t.wait()
+        d_scores = mma.InTensorMemory(shapes.dp_column, shapes.queries, shapes.queries)
         self.issuer.multiply(shapes.dk_column, d_scores, self.q_t.stage(pipe.q_t.stage), accumulate=~first)
         mma.release(pipe.q_t)
-        if shapes.paired:
-            pipe.exchange.wait()
-            pipe.exchange.advance()
+
+    def make_dq(self) -> None:
+        pipe, shapes = self.pipe, self.shapes
         for piece in range(pipe.spec.qk_dim // shapes.dq_width):
             if not shapes.dq_over_dp:
                 mma.acquire(pipe.dq)
-            keys = self.k_t.part(shapes.dq_width // pipe.cluster.ctas, piece)
+            keys = self.k_t.part(shapes.dq_width, piece)
             self.issuer.multiply(shapes.dq_column, self.d_scores_t, keys, accumulate=False)
             mma.publish(pipe.dq)
 
 
+class PairMultiplier(Multiplier):
+    """dQ comes later, so that the exchange of dS runs under dK and the next dP. It lies between the runs of P."""
+
+    @cute.jit
+    def turn(self, makes: Constexpr, step: Int32, more: Any) -> None:
+        pipe = self.pipe
+        mma.acquire(pipe.dq)
+        if more:
+            self.score()
+            mma.release(pipe.q)
+        if step >= 0:
+            pipe.q_t.wait()
+            self.add_to_dk(first=step == 0)
+        if more:
+            pipe.d_out.wait()
+            self.make_dp()
+            mma.release(pipe.d_out)
+            tmem.wait(pipe.scores_read)
+            pipe.scores_read.advance()
+        if step >= 0:
+            self.make_dq()
+        if more:
+            self.take_weights(first=step < 0)
+            pipe.d_out_t.wait()
+            self.add_to_dv(first=step < 0)
+
+    def make_dq(self) -> None:
+        self.pipe.exchange.wait()
+        self.issuer.multiply(self.shapes.dq_column, self.d_scores_t, self.k_t, accumulate=False)
+        mma.publish(self.pipe.dq)
+        mma.release(self.pipe.exchange)
+
+
 def multiply(pipe: Pipeline) -> None:
-    Multiplier(pipe).run()
+    (PairMultiplier if pipe.shapes.paired else Multiplier)(pipe).run()
 
 
 def load(pipe: Pipeline, scratch: Scratch) -> None:
@@ -207,9 +243,9 @@ class Collector(Record):
         tmem.wait(pipe.dq)
         tmem.load(self.address, dq)
         tmem.release(pipe.dq)
-        for first in range(0, dq.width, shapes.share_columns):
+        for index in range(dq.width // shapes.share_columns):
             pipe.shares.acquire()
-            self.write(cute.make_tensor(dq.values.iterator + first, cute.make_layout(shapes.share_columns)))
+            self.write(tmem.chunk(dq.values, index, shapes.share_columns))
             cute.arch.fence_view_async_shared()
             pipe.shares.publish()
 
@@ -222,6 +258,12 @@ class Collector(Record):
             cute.autovec_copy(cute.make_tensor(values.iterator, cute.make_layout(mine.shape)), mine)
 
 
+def _set_registers(count: int) -> None:
+    (cute.arch.setmaxregister_increase if count > _LAUNCH_REGISTERS else cute.arch.setmaxregister_decrease)(
+        count
+    )
+
+
 @cute.kernel
 def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Options, work: Work) -> None:
     pipe, warp = Pipeline(shapes, tensors, options, work), warp_index()
@@ -230,7 +272,7 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
         pipe.memory.allocate()
     pipe.cluster.initialise(*pipe.channels)
     if warp < tmem.WARPS:
-        cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
+        _set_registers(shapes.registers[0])
         if warp == _MULTIPLY_WARP:
             pipe.cluster.lead_or_relay(partial(multiply, pipe), partial(relay, pipe, scratch))
             pipe.drained.wait()  # so that no MMA or commit outlives the CTA
@@ -241,10 +283,10 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
         else:
             add_to_sums(pipe.shares, pipe.row_sums, pipe.tiles, scratch, options)
     elif warp < 2 * tmem.WARPS:
-        cute.arch.setmaxregister_increase(_COLLECT_REGISTERS)
+        _set_registers(shapes.registers[1])
         Collector(pipe).run()
     else:
-        cute.arch.setmaxregister_increase(_DIFFERENTIATE_REGISTERS)
+        _set_registers(shapes.registers[2])
         Differentiator(pipe, quotient(warp, tmem.WARPS) - 2).run()
     pipe.memory.free(owner=warp == _MULTIPLY_WARP)
 

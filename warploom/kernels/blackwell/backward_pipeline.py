@@ -70,6 +70,15 @@ class Shapes(Record):
         self.dp_column, self.dq_column = tile_q, tile_q if self.dq_over_dp else 2 * tile_q
         self.dk_column = 2 * tile_q + (0 if self.dq_over_dp else self.dq_width)
         self.dv_column = self.dk_column + spec.qk_dim * together
+        # Each warpgroup writes P over its own S: at the start, or in a pair at the outer end.
+        self.between_weights = self.queries * 3 // 2 if self.paired else self.queries
+        if self.paired:
+            self.dq_column = self.queries // 2
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """Of the warps that serve, collect and differentiate. A collector holds its columns of dQ at once."""
+        return (48, 144, 160) if self.dq_width // self.spec.config.ctas > 64 else (56, 104, 176)
 
     def statistics_layout(self) -> cute.Layout:
         """(row, statistic)."""
@@ -107,7 +116,7 @@ class Exchange(Channel):
     """
 
     def __init__(self, smem: Any, buffer: cute.Pointer, shape: TileShape, cluster: Cluster) -> None:
-        super().__init__(smem, 1, consumer_warps=0, producer_warps=tmem.WARPS)
+        super().__init__(smem, 1, consumer_warps=1, producer_warps=GROUPS * tmem.WARPS)
         self._buffer, self._shape, self._rank = buffer, shape, cluster.rank
         cluster.expect_relay(self)
 
@@ -117,8 +126,11 @@ class Exchange(Channel):
     @cute.jit
     def send(self, group: Int32) -> None:
         """For each warp, once its lanes have fenced their stores and met."""
-        if group != self._rank:
+        if group == self._rank:
+            self.arrive(self.full)
+        else:
             self._send_rows((warp_index() & tmem.WARPS - 1) * WARP_SIZE)
+        self.advance()
 
     def _send_rows(self, row: Int32) -> None:
         width, size = self._shape.columns, WARP_SIZE * self._shape.columns * self._shape.itemsize
@@ -174,7 +186,8 @@ class Pipeline(Record):
         self.channels += [self.scores, self.d_scores, self.results, self.dq, self.drained]
         if shapes.paired:
             self.exchange = Exchange(smem, self.staged_d_scores, shapes.d_scores, cluster)
-            self.channels.append(self.exchange)
+            self.scores_read = cluster.to_mmas(smem, 1, warps)
+            self.channels += [self.exchange, self.scores_read]
 
     def _make_streams(self, smem: Any, buffers: list[cute.Pointer]) -> None:
         shapes, streams = self.shapes, {}

@@ -65,12 +65,16 @@ class Differentiator(Record):
         pipe.statistics.wait()
         tmem.wait(pipe.scores)
         tmem.load(address, *chunks)
+        if pipe.shapes.paired:  # dQ may now take the columns between the runs of P
+            tmem.before_signal()
+            pipe.scores_read.publish()
         for index, weights in enumerate(chunks):
             capped = self.weigh(tile, weights, index, block * pipe.spec.config.tile_q, slope, masked)
-            if makes.dv:
-                tmem.store(address + index * CHUNK // 2, weights.rounded(dtype))
             if pipe.spec.softcap:
-                self.logits.differentiate_cap(weights, capped)
+                weights = self.differentiate_cap(weights, capped)
+            if makes.dv:
+                column = self.group * pipe.shapes.between_weights + index * CHUNK // 2
+                tmem.store(self.lanes + column, weights.rounded(dtype))
         if makes.dv:
             tmem.finish_stores()
         tmem.release(pipe.scores)
@@ -99,25 +103,47 @@ class Differentiator(Record):
         self.logits.recompute_weights(scores, partial(self.read_statistic, index=index))
         return capped
 
+    def differentiate_cap(self, weights: Fragment, capped: Fragment) -> Fragment:
+        """Multiply the weights by 1 - tanh^2, and return what they were.
+
+        That is rebuilt from the product. If only dS used the product, ptxas would hold both factors until then.
+        """
+        pairs, plain = self.logits.pairs, tmem.row(CHUNK)
+        for at in weights.pair_positions():
+            tanh = capped.pair(*at)
+            once = pairs.multiply(weights.pair(*at), tanh)
+            weights.set_pair(*at, pairs.multiply_add((-once[0], -once[1]), tanh, weights.pair(*at)))
+            plain.set_pair(*at, pairs.multiply_add(once, tanh, weights.pair(*at)))
+        return plain
+
     def differentiate_weights(self, chunks: list[Fragment]) -> None:
         """From dP to dS, which dK takes from tensor memory and dQ from shared memory."""
         pipe, address = self.pipe, self.lanes + self.pipe.shapes.dp_column + self.first_query
         pipe.row_sums.acquire()
         tmem.wait(pipe.d_scores)
+        rounded = []
         for index, weights in enumerate(chunks):
             d_scores = tmem.row(CHUNK)
             tmem.load(address + index * CHUNK, d_scores)
             self.logits.subtract_columns(d_scores, self.read_statistic(DELTA, index))
             self.logits.multiply(d_scores, weights)
-            rounded = d_scores.rounded(element_type(pipe.spec))
-            tmem.store(address + index * CHUNK // 2, rounded)
-            self.stager.write(rounded, index * CHUNK)
+            rounded.append(d_scores.rounded(element_type(pipe.spec)))
+            tmem.store(address + index * CHUNK // 2, rounded[-1])
+        if not pipe.shapes.paired:
+            self.stage(rounded)
         tmem.finish_stores()
-        cute.arch.fence_view_async_shared()
         tmem.release(pipe.d_scores)
         if pipe.shapes.paired:
+            pipe.exchange.acquire()
+            self.stage(rounded)
+            cute.arch.sync_warp()
             pipe.exchange.send(self.group)
         pipe.row_sums.publish()
+
+    def stage(self, chunks: list[cute.Tensor]) -> None:
+        for index, chunk in enumerate(chunks):
+            self.stager.write(chunk, index * CHUNK)
+        cute.arch.fence_view_async_shared()
 
     def read_statistic(self, which: int, index: int) -> cute.Tensor:
         """One statistic of each query of a chunk."""

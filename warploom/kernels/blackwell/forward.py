@@ -49,7 +49,8 @@ from warploom.kernels.spec import KernelSpec
 
 # The first warpgroup has a role for each warp, the second corrects, the next weigh, and the last may convert.
 _MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _STORE_WARP = range(4)
-_SERVE_REGISTERS, _CORRECT_REGISTERS, _WEIGH_REGISTERS = 56, 72, 192
+# For each number of warpgroups: the registers of those that serve, correct and weigh.
+_REGISTERS = {3: (96, 128, 240), 4: (56, 72, 192)}
 _SLOTS = 2
 _SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 
@@ -352,8 +353,9 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
     if warp == _MULTIPLY_WARP:
         pipe.memory.allocate()
     pipe.cluster.initialise(*pipe.channels, pipe.drained, pipe.tiles)
+    serve_registers, correct_registers, weigh_registers = _REGISTERS[shapes.warps // tmem.WARPS]
     if warp < tmem.WARPS:
-        cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
+        cute.arch.setmaxregister_decrease(serve_registers)
         if warp == _MULTIPLY_WARP:
             pipe.cluster.lead_or_relay(partial(multiply, pipe), partial(relay, pipe))
             pipe.drained.wait()  # so that no MMA or commit outlives the CTA
@@ -365,10 +367,10 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
             if cutlass.const_expr(not pipe.spec.serving):
                 store(pipe)
     elif warp < 2 * tmem.WARPS:
-        cute.arch.setmaxregister_decrease(_CORRECT_REGISTERS)
+        cute.arch.setmaxregister_decrease(correct_registers)
         Corrector(pipe).run()
     elif warp < shapes.first_converter:
-        cute.arch.setmaxregister_increase(_WEIGH_REGISTERS)
+        cute.arch.setmaxregister_increase(weigh_registers)
         Weigher(pipe, quotient(warp, tmem.WARPS) - 2).run()
     else:
         if cutlass.const_expr(shapes.converters > 0):

@@ -18,14 +18,15 @@ _ELECT = ".reg .pred elected; elect.sync _|elected, -1;"
 
 
 class InTensorMemory(NamedTuple):
-    """A rounded matrix of 128 rows, in runs of `run` columns that each start where their fp32 source did."""
+    """A rounded matrix of 128 rows, in runs of `run` elements that start `stride` columns apart."""
 
     column: Int32
     run: int
+    stride: int = 0
 
     def offset(self, step: int, like: TileShape) -> int:
         whole, rest = divmod(step * like.depth, self.run)
-        return whole * self.run + rest * like.itemsize // 4
+        return whole * self.stride + rest * like.itemsize // 4
 
 
 def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand, ctas: int) -> int:

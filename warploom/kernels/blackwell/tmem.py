@@ -97,8 +97,8 @@ def row(columns: int, first_row: Int32 = 0, first_column: Int32 = 0) -> Fragment
     return Fragment(values, cute.make_layout((1, columns)), first_row + own_lane(), first_column)
 
 
-def chunk(values: cute.Tensor, index: int) -> cute.Tensor:
-    return cute.make_tensor(values.iterator + index * CHUNK, cute.make_layout(CHUNK))
+def chunk(values: cute.Tensor, index: int, width: int = CHUNK) -> cute.Tensor:
+    return cute.make_tensor(values.iterator + index * width, cute.make_layout(width))
 
 
 @at_caller
@@ -111,11 +111,13 @@ def load(address: Int32, *fragments: Fragment) -> None:
 @at_caller
 def start_load(address: Int32, *fragments: Fragment) -> None:
     """The values can be used at once."""
-    chunks = [chunk(each.values, index) for each in fragments for index in range(each.width // CHUNK)]
-    registers = ", ".join(f"${number}" for number in range(CHUNK))
-    for index, values in enumerate(chunks):
-        code = f"tcgen05.ld.sync.aligned.32x32b.x{CHUNK}.b32 {{{registers}}}, [${CHUNK}];"
-        assembly(code, values, [address + index * CHUNK], reads_outputs=False)
+    for fragment in fragments:
+        width = min(fragment.width, CHUNK)
+        registers = ", ".join(f"${number}" for number in range(width))
+        code = f"tcgen05.ld.sync.aligned.32x32b.x{width}.b32 {{{registers}}}, [${width}];"
+        for index in range(fragment.width // width):
+            assembly(code, chunk(fragment.values, index, width), [address], reads_outputs=False)
+            address += width
 
 
 @at_caller

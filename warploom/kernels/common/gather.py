@@ -78,5 +78,4 @@ class PagedStream(Stream):
         place = Place(row, head, greatest(page, 0), self._box_rows)  # `partition` clamps it from above
         rows = tma.part(self.tile, self._box_rows, box, self.shape.columns)
         near, far = self.source.partition(rows, self.shape.panel, place)
-        for panel in range(self.shape.panels):
-            cute.copy(self.source.atom, far[None, panel], near[None, panel], tma_bar_ptr=barrier)
+        self.copy_panels(far, near, barrier)

@@ -189,7 +189,12 @@ class Stream(Channel):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
             if rider:
                 rider.copy(self.stage, barrier)
-        for panel in range(self.shape.panels):
+        self.copy_panels(far, near, barrier)
+
+    @cute.jit
+    def copy_panels(self, far: cute.Tensor, near: cute.Tensor, barrier: cute.Pointer) -> None:
+        # Unrolled, the coordinates of a loader's copies would spill from the uniform registers.
+        for panel in cutlass.range(self.shape.panels, unroll=1):
             cute.copy(self.source.atom, far[None, panel], near[None, panel], tma_bar_ptr=barrier)
 
     def copy_and_scrub(self, place: Place, rider: "Rider | None") -> None:

@@ -71,6 +71,9 @@ class Shapes(Record):
         self.q, self.k = TileShape(tile_q, spec.qk_dim, qk_panel), TileShape(tile_k, spec.qk_dim, qk_panel)
         self.d_out, self.v = TileShape(tile_q, spec.v_dim, v_panel), TileShape(tile_k, spec.v_dim, v_panel)
         self.scores = TileShape(tile_k, tile_q, 64)
+        # Shared memory's bandwidth bounds the loop, so spare registers keep some columns of K.
+        crowded = spec.softcap or spec.alibi or spec.precise or spec.ragged or spec.mask == "window"
+        self.held_columns = 0 if crowded or self.dq_by_rows else 32
         rest = self.k.size + self.v.size + 2 * split * self.scores.size + 2 * self.q.size // self.dq_pieces
         self.d_out_stages = stages if tuning.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
 
@@ -207,13 +210,15 @@ class KeyGradients(Record):
         self.dv.values.fill(0.0)
         pipe.k.wait()
         pipe.v.wait()
+        keys = mma.Stager(pipe.k.buffer, pipe.k.shape, self.key_part * mma.ROWS)
+        self.held_keys = keys.read(pipe.shapes.held_columns)
         visit_query_blocks(blocks, self.tile, pipe.tiles.work.group, self.logits, self.step)
         self.store()
 
     def step(self, block: Int32, slope: Float32 | None, masked: bool) -> None:
         pipe, tiles, dtype = self.pipe, self.operands, element_type(self.pipe.spec)
         pipe.q.wait()
-        mma.multiply(self.scores, tiles.k, tiles.q.stage(pipe.q.stage), accumulate=False)
+        mma.multiply(self.scores, tiles.k, tiles.q.stage(pipe.q.stage), accumulate=False, held=self.held_keys)
         pipe.d_out.wait()
         mma.multiply(self.d_scores, tiles.v, tiles.d_out.stage(pipe.d_out.stage), accumulate=False)
         self.differentiate_softmax(block * pipe.spec.config.tile_q, slope, masked)

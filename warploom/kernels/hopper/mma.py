@@ -1,5 +1,7 @@
 """Hopper's warpgroup MMA: 64 rows for each warpgroup, with the accumulator in its registers."""
 
+from collections.abc import Sequence
+
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
@@ -36,27 +38,32 @@ def accumulator(columns: int, first_row: Int32 = 0, first_column: Int32 = 0) -> 
 
 
 @at_caller
-def multiply(out: Fragment, a: Operand | cute.Tensor, b: Operand, accumulate: bool) -> None:
+def multiply(
+    out: Fragment, a: Operand | cute.Tensor, b: Operand, accumulate: bool, held: Sequence[Int32] = ()
+) -> None:
     """Start `out (+)= a @ b.T` as one group. `a` is in shared memory, or is a rounded accumulator.
 
+    `held` has the first columns of an `a` in shared memory, which the MMAs then need not read there.
     It is one block of PTX, so that the compiler cannot sink a write of its registers below the fence.
     """
     count, name = cute.size(out.values), _TYPE_NAMES[b.dtype]
     opcode = f"wgmma.mma_async.sync.aligned.m{ROWS}n{b.rows}k{b.shape.depth}.f32.{name}.{name} {_registers(0, count)}"
     lines = ["{", ".reg .b64 a, b;", ".reg .b32 low, high;", "wgmma.fence.sync.aligned;"]
-    # 8-bit operands cannot be transposed, and have no such flags.
-    transposes = [f"{x.is_transposed:d}" for x in (a, b) if isinstance(x, Operand) and x.shape.itemsize == 2]
+    starts = [b.start, a.start] if isinstance(a, Operand) else [b.start]
+    words = held if isinstance(a, Operand) else elements(cute.recast_tensor(a, Int32))
     for step, find_b in enumerate(b.walk("b", f"${count}")):
         if isinstance(a, Operand):
             lines.append(a.walk("a", f"${count + 1}")[step])
-        source = "a" if isinstance(a, Operand) else _registers(count + 1 + 4 * step, 4)
-        flags = ", ".join([f"{accumulate or step > 0:d}", "1", "1", *transposes])
-        lines += [find_b, f"{opcode}, {source}, b, {flags};"]
-    inputs = [a.start] if isinstance(a, Operand) else elements(cute.recast_tensor(a, Int32))
+        in_registers = 4 * step < len(words)
+        source = _registers(count + len(starts) + 4 * step, 4) if in_registers else "a"
+        flags = [accumulate or step > 0, 1, 1]
+        if b.shape.itemsize == 2:  # 8-bit operands cannot be transposed
+            flags += [b.is_transposed] if in_registers else [a.is_transposed, b.is_transposed]
+        lines += [find_b, f"{opcode}, {source}, b, {', '.join(f'{flag:d}' for flag in flags)};"]
     assembly(
         "\n".join([*lines, "wgmma.commit_group.sync.aligned;", "}"]),
         out.values,
-        [b.start, *inputs],
+        [*starts, *words],
         accumulate,
     )
 
@@ -84,6 +91,17 @@ class Stager(Record):
         row = first_row + quotient(thread, WARP_SIZE) * WARP_ROWS + (thread & 15)
         column = first_column + (quotient(thread, 16) & 1) * VECTOR
         self._shape, self._address = shape, hoist(shape.address(buffer, row, column))
+
+    @at_caller
+    def read(self, columns: int) -> list[Int32]:
+        """The other way: the first columns of these rows, as an A operand in registers."""
+        code = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 { {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];"
+        addresses = (self._shape.step_along_row(self._address, column, 0) for column in range(0, columns, 16))
+        return [
+            word
+            for address in addresses
+            for word in cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[address])
+        ]
 
     @at_caller
     def write(self, rounded: cute.Tensor, stage: Int32 = 0) -> None:
