@@ -21,7 +21,7 @@ from warploom.interface.checks import make_problem
 from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec
 from warploom.timing.chips import CHIPS
-from warploom.tuner.trials import run_pass
+from warploom.tuner.trials import Operands, traced
 
 # The call whose configuration each library keeps for the small runs that stand in for it.
 BATCH, LENGTH, WIDTH = 2, 8192, 2048
@@ -66,7 +66,7 @@ class Warploom:
 
     def run(self, call: Call, batch: int, len_q: int, len_k: int) -> list[Launch]:
         tensors, options = call.operands(batch, len_q, len_k)
-        return run_pass(self._spec, tensors, options, trace=True)[1]
+        return traced(self._spec, Operands(tensors, options))
 
     def compile_seconds(self) -> float:
         from warploom.kernels import compiler  # not at the top: the peer must load the DSL itself

@@ -1,6 +1,12 @@
 """The architectures that every kernel test runs on."""
 
+import os
+from pathlib import Path
+
 import pytest
+
+# The tests are of the shipped tiles, whatever this user has tuned.
+os.environ["WARPLOOM_TUNING"] = str(Path(__file__).with_name("no such table"))
 
 pytest.register_assert_rewrite("tests.kernels.cases", "tests.kernels.machine", "tests.serving.caches")
 

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 import warploom
-from warploom.commands import demo, info, precompile, stress
+from warploom.commands import demo, info, precompile, stress, tune
 
-_COMMANDS = {"demo": demo, "info": info, "precompile": precompile, "stress": stress}
+_COMMANDS = {"demo": demo, "info": info, "precompile": precompile, "stress": stress, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

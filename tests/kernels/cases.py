@@ -15,7 +15,6 @@ from tests import oracle
 from tests.tracing import assert_identical, ints
 from warploom.interface import dispatch
 from warploom.interface.checks import make_problem
-from warploom.kernels import tuning
 
 # Relative L2 error against float64.
 OUT_BUDGET = {bfloat16: 0.005, float16: 0.001}
@@ -146,10 +145,7 @@ class Variant(NamedTuple):
 
     def configs(self, arch):
         """The forward's and the backward's."""
-        return [
-            tuning.default_config(kind, arch, *(tuning.padded_dim(kind, arch, d) for d in self[1:3]))
-            for kind in ("forward", "backward")
-        ]
+        return [self.spec(kind, arch).config for kind in ("forward", "backward")]
 
     def tiles(self, arch):
         """The most queries, and the most keys, in a tile of either pass."""

@@ -74,7 +74,7 @@ def test_every_pair_of_dims_fits_in_tensor_and_shared_memory():
     from warploom.kernels.blackwell import backward, forward
 
     for kind, module in ("forward", forward), ("backward", backward):
-        dims = {tuning.padded_dim(kind, "sm100", dim) for dim in range(8, 257, 8)}
+        dims = {tuning.padded_dim(kind, dim) for dim in range(8, 257, 8)}
         for qk_dim, v_dim in ((a, b) for a in dims for b in dims):
             shapes = module.Shapes(FULL._replace(dim=qk_dim, v_dim=v_dim).spec(kind, "sm100"))
             if kind == "forward":

@@ -13,7 +13,7 @@ import torch
 
 import warploom
 from warploom.commands import selection
-from warploom.interface import bundle, targets
+from warploom.interface import bundle, tables, targets
 from warploom.kernels import cache
 from warploom.kernels.spec import KernelSpec
 from warploom.native import gpu
@@ -66,6 +66,10 @@ def _facts() -> Iterator[tuple[str, str]]:
         yield "device", "no GPU"
     sizes = [path.stat().st_size for path in cache.folder().glob("*.zip")]
     yield "cache", f"{cache.folder()}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB"
+    try:
+        yield "tuning table", f"{tables.user_path()}: {len(tables.read(tables.user_path()))} entries"
+    except RuntimeError as error:
+        yield "tuning table", str(error)
 
 
 def _version(distribution: str) -> str | None:

@@ -26,7 +26,9 @@ _MOST_JOBS = 16  # by default: each holds torch and the compiler in memory
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     selection.add_arguments(parser)
     parser.add_argument("--bundle", type=Path, metavar="FOLDER", help="also make or extend this bundle")
-    parser.add_argument("--jobs", type=_positive, help=f"processes (default: one a core, up to {_MOST_JOBS})")
+    parser.add_argument(
+        "--jobs", type=selection.positive, help=f"processes (default: one a core, up to {_MOST_JOBS})"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -82,9 +84,3 @@ def _compile(
         yield from ((futures[done], done.result()) for done in as_completed(futures))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _positive(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)

@@ -16,7 +16,7 @@ from warploom.kernels.spec import KernelSpec
 _MASKS: dict[str, dict[str, Any]] = {
     "full": {},
     "causal": {"causal": True},
-    "window": {"window_size": (1, 0)},
+    "window": {"window_size": (dispatch.NARROW_WINDOW, 0)},
 }
 # The values do not matter: each stands for all the calls that get the same kernel.
 _FEATURES: dict[str, dict[str, Any]] = {
@@ -24,11 +24,19 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "alibi": {"alibi_slopes": torch.empty(1, device="meta")},
     "top-left": {"bottom_right": False},
     "unusual-scale": {"softmax_scale": -1.0},
+    "precise": {"precise": True},
     "deterministic": {},
+    "short": {},
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+_LAYOUTS = ["dense", "unequal", "packed"]
+_CACHES = {"same": (None, None), "fp8": (None, torch.float8_e4m3fn), "all-fp8": (torch.float8_e4m3fn,) * 2}
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, layouts: list[str] = _LAYOUTS, serving: bool = True
+) -> None:
     def several(flag: str, choices: Any, default: list[str], meaning: str) -> None:
         shown = f" (default: {' '.join(default)})" if default else ""
         parser.add_argument(flag, nargs="+", choices=list(choices), default=default, help=meaning + shown)
@@ -44,12 +52,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     several("--dtypes", ["bfloat16", "float16"], ["bfloat16"], "dtypes")
     several("--masks", _MASKS, ["causal"], "masks")
-    layouts = ["dense", "unequal", "packed"]
     several(
-        "--layouts", layouts, layouts, "dense with equal or unequal lengths, or with lengths on the device"
+        "--layouts", _LAYOUTS, layouts, "dense with equal or unequal lengths, or with lengths on the device"
     )
     several("--passes", ["forward", "backward"], ["forward", "backward"], "passes")
     several("--features", _FEATURES, [], "each kernel is taken with and without each of these")
+    parser.set_defaults(page_sizes=[])
+    if serving:
+        meaning = "also take the serving kernels for these: 0 is a cache without pages"
+        parser.add_argument(
+            "--page-sizes", nargs="+", type=_page_size, default=[], metavar="ROWS", help=meaning
+        )
+        parser.add_argument(
+            "--groups", nargs="+", type=positive, default=[1], help="their query heads for each key head"
+        )
+        several("--caches", _CACHES, ["same"], "their cache: in q's dtype, in FP8, or in FP8 with q")
 
 
 def local_architectures() -> list[str]:
@@ -65,7 +82,13 @@ def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[Kerne
         for problem, features in _problems(arguments)
         for kind in arguments.passes
     )
-    return list(dict.fromkeys(found))
+    serving = (
+        dispatch.default_spec("forward", problem, arch)
+        for arch in architectures
+        for plain, _ in _problems(arguments)
+        for problem in _serving_problems(plain, arguments)
+    )
+    return list(dict.fromkeys([*found, *serving]))
 
 
 def _problems(arguments: argparse.Namespace) -> Iterator[tuple[Problem, list[str]]]:
@@ -73,14 +96,42 @@ def _problems(arguments: argparse.Namespace) -> Iterator[tuple[Problem, list[str
     axes = arguments.dims, arguments.dtypes, arguments.masks, arguments.layouts
     for (qk_dim, v_dim), dtype, mask, layout, *chosen in itertools.product(*axes, *switches):
         features = list(itertools.chain(*chosen))
-        keys = 2 if layout == "unequal" else 1
+        keys, batch = 2 if layout == "unequal" else 1, dispatch.SHORT_BATCH if "short" in features else 1
         q, k, v = (
-            torch.empty(1, rows, 1, dim, dtype=getattr(torch, dtype), device="meta")
+            torch.empty(batch, rows, 1, dim, dtype=getattr(torch, dtype), device="meta")
             for rows, dim in ((1, qk_dim), (keys, qk_dim), (keys, v_dim))
         )
         options = {name: value for feature in features for name, value in _FEATURES[feature].items()}
-        used = torch.empty(1, dtype=torch.int32, device="meta") if layout == "packed" else None
-        yield make_problem(q, k, v, seqused_k=used, **_MASKS[mask], **options), features
+        used = torch.empty(batch, dtype=torch.int32, device="meta") if layout == "packed" else None
+        masking = {"window_size": (1, 0)} if mask == "window" and "short" in features else _MASKS[mask]
+        yield make_problem(q, k, v, seqused_k=used, **masking, **options), features
+
+
+def _serving_problems(plain: Problem, arguments: argparse.Namespace) -> Iterator[Problem]:
+    """Both the short kernel, for decoding, and the tall one."""
+    if plain.precise or not arguments.page_sizes:
+        return
+    axes = arguments.page_sizes, arguments.groups, arguments.caches, (1, dispatch.SHORT_ROWS + 1)
+    for page_size, group, cache, rows in itertools.product(*axes):
+        q_dtype, cache_dtype = _CACHES[cache]
+        q = plain.q.new_empty((1, rows, group, plain.q.shape[-1]), dtype=q_dtype)
+        k, v = (
+            x.new_empty((1, page_size or 1, 1, x.shape[-1]), dtype=cache_dtype) for x in (plain.k, plain.v)
+        )
+        table = q.new_empty((1, 2), dtype=torch.int32) if page_size else None
+        yield plain._replace(q=q, k=k, v=v, batch=1, page_table=table, splits=0)
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _page_size(text: str) -> int:
+    if not text.isdecimal() or int(text) % dispatch.PAGE_STEP:
+        raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a multiple of {dispatch.PAGE_STEP}")
+    return int(text)
 
 
 def _head_dims(text: str) -> tuple[int, int]:

@@ -48,8 +48,8 @@ class Bundle:
         self._binaries: dict[KernelSpec, Binary] = {}
 
     def find(self, spec: KernelSpec) -> KernelSpec | None:
-        """The bundle's kernel for the same job. Its tiles may be those of another release."""
-        entry = self.entries.get(_task(spec))
+        """The bundle's kernel for the same job. Its tiles may be another release's, or suit other lengths."""
+        entry = self.entries.get(_task(spec)) or self.entries.get(_task(spec._replace(short=not spec.short)))
         return entry.spec if entry else None
 
     def read(self, spec: KernelSpec) -> Binary:

@@ -7,17 +7,19 @@ from functools import cache
 
 import torch
 
-from warploom.interface import bundle
+from warploom.interface import bundle, tables
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target, target_of
 from warploom.kernels import tuning
-from warploom.kernels.spec import FP8, KernelSpec, Mask, Pass
+from warploom.kernels.spec import FP8, Config, KernelSpec, Mask, Pass
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
-_PAGE_STEP = 16
+PAGE_STEP = 16
 _FP8_DIM_STEP, _FP8_PADDING = 16, 64
 _MOST_PACKED = 64
-_SHORT_SERVING_ROWS = 64
+# Small tiles suit a narrow window, and short sequences if there are enough of them for their time to matter.
+NARROW_WINDOW, SHORT_ROWS, SHORT_BATCH = 512, 64, 16
+_UNCHOSEN = Config(0, 0, 0)
 MAX_ROWS = 2**29  # so that a row, an offset and a window add up within 32 bits
 _MAX_TILES = 2**30
 # Outside this range a factor can take a logit out of fp32.
@@ -67,8 +69,8 @@ def obstacle(problem: Problem) -> str | None:
     for name, dim in ("q", q_shape[-1]), ("v", v_shape[-1]):
         if dim % step or dim > tuning.MAX_HEAD_DIM:
             return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {tuning.MAX_HEAD_DIM}"
-    if problem.page_table is not None and problem.page_table.shape[1] > 1 and v_shape[1] % _PAGE_STEP:
-        return f"k has pages of {v_shape[1]} rows, and the kernels take multiples of {_PAGE_STEP}"
+    if problem.page_table is not None and problem.page_table.shape[1] > 1 and v_shape[1] % PAGE_STEP:
+        return f"k has pages of {v_shape[1]} rows, and the kernels take multiples of {PAGE_STEP}"
     if q_shape[-3] > MAX_ROWS or problem.key_rows > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
         return "q or k has more than 2^29 rows, or the batch has more than 2^30 heads in all"
     if abs(problem.scale) > _LARGEST_FACTOR:
@@ -82,6 +84,8 @@ def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = Fals
     """The kernel to call. A bundle's keeps the tiles that it was built with."""
     spec, active = default_spec(kind, problem, arch, deterministic), bundle.active()
     if config := problem.configs[kind == "backward"]:
+        if config not in tuning.legal_configs(spec):
+            raise ValueError(f"config is {config}, which {spec.name} cannot have: see `warploom tune --list`")
         return spec._replace(config=config)
     return (active and active.find(spec)) or spec
 
@@ -95,9 +99,29 @@ def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = 
     alibi, softcap = problem.alibi_slopes is not None, problem.softcap > 0
     has_offset = problem.bottom_right and (mask != "full" or alibi) and (ragged or q_shape[1] != v_shape[1])
     prescale = not (softcap or alibi or _SMALLEST_FACTOR < problem.scale <= _LARGEST_FUSED_SCALE)
-    flags = has_offset, ragged, softcap, alibi, prescale, deterministic, problem.precise
+    flags = (
+        has_offset,
+        ragged,
+        softcap,
+        alibi,
+        prescale,
+        deterministic,
+        problem.precise,
+        not serving and _is_short(problem, mask, q_shape, v_shape),
+    )
     spec = _spec(kind, arch, problem.q.dtype, q_shape[-1], v_shape[-1], mask, flags)
     return _for_serving(spec, problem) if serving else spec
+
+
+def _is_short(problem: Problem, mask: Mask, q_shape: torch.Size, v_shape: torch.Size) -> bool:
+    if mask == "window":
+        return (
+            problem.left is not None
+            and problem.right is not None
+            and problem.left + problem.right < NARROW_WINDOW
+        )
+    rows = SHORT_ROWS * problem.batch
+    return problem.batch >= SHORT_BATCH and q_shape[:-2].numel() <= rows and v_shape[:-2].numel() <= rows
 
 
 def _for_serving(spec: KernelSpec, problem: Problem) -> KernelSpec:
@@ -105,7 +129,7 @@ def _for_serving(spec: KernelSpec, problem: Problem) -> KernelSpec:
     pack, table = _pack(heads // problem.k.shape[-2]), problem.page_table
     mean_rows = rows if problem.q.ndim == 4 else rows / problem.batch
     # Under a window, a tile's height decides the order of its keys, and one split promises the same bits.
-    short = mean_rows * pack <= _SHORT_SERVING_ROWS and not (problem.splits == 1 and spec.mask == "window")
+    short = mean_rows * pack <= SHORT_ROWS and not (problem.splits == 1 and spec.mask == "window")
     page_size = None if table is None else problem.k.shape[1] if table.shape[1] > 1 else 0
     return _serving_spec(spec, pack, short, problem.fp8, page_size)
 
@@ -122,7 +146,7 @@ def _serving_spec(spec: KernelSpec, pack: int, short: bool, fp8: bool, page_size
     if fp8:  # such a kernel looks at the scale itself, once it has the descales
         qk_dim, v_dim = (-(-dim // _FP8_PADDING) * _FP8_PADDING for dim in (spec.qk_dim, spec.v_dim))
         spec = spec._replace(qk_dim=qk_dim, v_dim=v_dim, prescale=False)
-    config = tuning.serving_config(spec)
+    config = tuning.rule(spec)
     return spec._replace(
         config=config, page_rows=0 if page_size is None else math.gcd(page_size, config.tile_k)
     )
@@ -132,7 +156,6 @@ def _serving_spec(spec: KernelSpec, pack: int, short: bool, fp8: bool, page_size
 def _spec(
     kind: Pass, arch: str, dtype: torch.dtype, qk_dim: int, v_dim: int, mask: Mask, flags: tuple[bool, ...]
 ) -> KernelSpec:
-    dims = tuning.padded_dim(kind, arch, qk_dim), tuning.padded_dim(kind, arch, v_dim)
-    return KernelSpec(
-        kind, arch, _DTYPES[dtype], *dims, tuning.default_config(kind, arch, *dims), mask, *flags
-    )
+    dims = tuning.padded_dim(kind, qk_dim), tuning.padded_dim(kind, v_dim)
+    spec = KernelSpec(kind, arch, _DTYPES[dtype], *dims, _UNCHOSEN, mask, *flags)  # type: ignore[arg-type]
+    return spec._replace(config=tables.config_for(spec))

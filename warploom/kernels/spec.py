@@ -39,7 +39,7 @@ class KernelSpec(NamedTuple):
     prescale: bool = False  # scale the scores before the mask and the maximum, as an unusual scale needs
     deterministic: bool = False
     precise: bool = False
-    short: bool = False  # tiled for sequences of few rows. It takes any length all the same.
+    short: bool = False  # tiled for short sequences, or a narrow window. It takes any length all the same.
     serving: bool = False  # a ragged forward that can split the keys. Only it has the fields below.
     pack: int = 1  # query heads that share a tile: row r is head r % pack of position r // pack
     page_rows: int = 0  # keys that one copy takes from a page, or 0 if there is no page table

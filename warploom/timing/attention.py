@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 def seconds(probe: Probe, shape: Shape, tile_q: int, tile_k: int, chip: Chip) -> float:
     """For one head, on a chip that has many more to do. The tiles are those of a whole cluster."""
-    if shape.left is not None or shape.length <= _LONGEST_WHOLE:
+    if min(shape.length, 1.5 * (shape.left or shape.length)) <= _LONGEST_WHOLE:
         length = min(shape.length, _LONGEST_WHOLE)
         one, three = (_cost(probe(batch, length, length), chip) for batch in (1, 3))
         return float(sum(three) - sum(one)) / 2 * shape.length / length
@@ -60,4 +60,6 @@ def _tiles_and_blocks(shape: Shape, len_q: int, len_k: int, tile_q: int, tile_k:
     rows, keys = np.arange(0, len_q, tile_q)[:, None], np.arange(0, len_k, tile_k)
     last_key = np.minimum(rows + tile_q, len_q) - 1 + len_k - len_q
     visited = keys <= (last_key if shape.causal else last_key + len_q)
+    if shape.left is not None:
+        visited &= keys + tile_k > rows + len_k - len_q - shape.left
     return visited.shape[shape.kind == "backward"], int(visited.sum())

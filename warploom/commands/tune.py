@@ -1,0 +1,73 @@
+"""Find the best tiles for some kernels: by timing on a GPU, or by the cycle model without one."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from warploom.commands import selection
+from warploom.interface import tables, targets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selection.add_arguments(parser, layouts=["dense"], serving=False)
+    parser.add_argument("--length", type=selection.positive, default=8192, help="to tune for (default: 8192)")
+    parser.add_argument(
+        "--most", type=selection.positive, default=12, help="candidates for each kernel (default: 12)"
+    )
+    parser.add_argument("--table", type=Path, help="default: the one that calls read")
+    parser.add_argument(
+        "--timeout", type=selection.positive, default=300, help="seconds for a candidate (default: 300)"
+    )
+    parser.add_argument("--list", action="store_true", help="only list the legal configurations")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Fails if some kernel has no candidate that works."""
+    from warploom.timing.chips import CHIPS
+    from warploom.tuner import search  # it loads the emulator
+
+    architectures = arguments.arch or selection.local_architectures()
+    if not architectures:
+        raise SystemExit("warploom tune: give --arch, since no GPU here has kernels")
+    specs = {str(tables.describe(each)): each for each in selection.specs(arguments, architectures)}.values()
+    console, table = (
+        Console(highlight=False, soft_wrap=True, markup=False),
+        arguments.table or tables.user_path(),
+    )
+    if arguments.list:
+        for spec in specs:
+            console.print("\n  ".join([spec.name, *map(str, search.candidates(spec, None))]))
+        return 0
+    try:
+        entries, jobs = tables.read(table), []
+        table.parent.mkdir(parents=True, exist_ok=True)
+        for spec in specs:
+            device = _device(spec.arch)
+            if device == "cpu" and (old := tables.find(entries, spec)) and old.how == "measured":
+                console.print(f"{spec.name}: its entry was measured on {old.device}, so the model leaves it")
+                continue
+            name = CHIPS[spec.arch].name if device == "cpu" else torch.cuda.get_device_name(device)
+            shape = search.shape_for(spec, arguments.length)
+            jobs.append(search.Job(spec, shape, device, name, search.candidates(spec, arguments.most)))
+        total, tuned = sum(len(job.configs) for job in jobs), set()
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            trials = progress.track(search.tune(jobs, table, arguments.timeout), total, description="tuning")
+            for done, (job, config, outcome) in enumerate(trials, 1):
+                if config == job.configs[0]:
+                    console.print(f"{job.spec.name}, length {job.shape.length}, {job.device_name}")
+                console.print(
+                    f"  [{done}/{total}] {config}: {outcome.rejected or f'{outcome.tflops:.0f} TFLOP/s, {job.how}'}"
+                )
+                tuned |= set() if outcome.rejected else {job.spec}
+    except (OSError, RuntimeError) as error:
+        raise SystemExit(f"warploom tune: {error}") from error
+    console.print(f"{len(tuned)} of {len(jobs)} kernels have a new entry in {table}")
+    return int(len(tuned) < len(jobs))
+
+
+def _device(arch: str) -> str:
+    found = ((index, targets.target_of_gpu(index)) for index in range(torch.cuda.device_count()))
+    return next((f"cuda:{index}" for index, target in found if target and target.arch == arch), "cpu")
