@@ -43,9 +43,7 @@ def main(device: str) -> None:
     difference = float((decoded - whole).norm() / whole.norm())
     if not difference < 0.005:
         raise SystemExit(f"Decoding differs from one causal call by {difference:.2%}")
-    print(
-        f"A prompt of {PROMPT} and {STEPS} steps equals one causal call (relative difference {difference:.2%})"
-    )
+    print(f"A prompt of {PROMPT} and {STEPS} steps equals one causal call (within {difference:.2%})")
 
 
 if __name__ == "__main__":

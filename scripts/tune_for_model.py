@@ -1,4 +1,4 @@
-"""Tune the kernels that a model needs, from its Hugging Face config.json. Other arguments go to `warploom tune`."""
+"""Tune a model's kernels, from its Hugging Face config.json. Other arguments go to `warploom tune`."""
 
 import argparse
 import json

@@ -79,7 +79,8 @@ from warploom.interface import targets
 from warploom.native import gpu
 PACKED.case([20, 50], [30, 70]).check(Machine({arch!r}))
 assert gpu.load(targets.compiled(PACKED.spec("backward", {arch!r})))
-print([name for name, module in sys.modules.items() if module and name.startswith(("cutlass", "warploom.kernels.c"))])
+compiling = "cutlass", "warploom.kernels.c"
+print([name for name, module in sys.modules.items() if module and name.startswith(compiling)])
 """
     loaded = run_python("-c", program, WARPLOOM_BUNDLE=folder, WARPLOOM_CACHE_DIR=tmp_path / "unused")
     assert loaded.strip() == "[]"

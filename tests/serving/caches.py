@@ -22,7 +22,7 @@ class Paged(NamedTuple):
 
 
 def scatter(k, v, lengths, page_size, filler=torch.nan, seed=0):
-    """Shuffled pages. All that no sequence uses holds `filler`: spare pages too, which the table points to."""
+    """Shuffled pages. All that no sequence uses holds `filler`, and the table points to such pages too."""
     batch, rows = k.shape[:2]
     columns = -(-rows // page_size) + 1
     order = torch.randperm(batch * columns + 3, generator=torch.Generator().manual_seed(seed))

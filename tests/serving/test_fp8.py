@@ -33,6 +33,9 @@ def test_a_descale_that_is_not_positive(machine, factor):
     step = Step.normal(70, [150], heads=1, dtype=FP8, causal=False)
     step.options["k_descale"] *= factor
     step.check(machine)
+    step = Step.normal(2, [150, 20], heads=8, key_heads=2, cache=FP8)
+    step.options["k_descale"][0, 1] *= factor
+    step.check(machine, step.paged(16))
 
 
 @pytest.mark.parametrize("deviation", [1, 2])

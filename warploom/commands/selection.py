@@ -92,7 +92,7 @@ def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[Kerne
 
 
 def _problems(arguments: argparse.Namespace) -> Iterator[tuple[Problem, list[str]]]:
-    switches = [([], [name]) for name in dict.fromkeys(arguments.features)]
+    switches: list[tuple[list[str], list[str]]] = [([], [name]) for name in dict.fromkeys(arguments.features)]
     axes = arguments.dims, arguments.dtypes, arguments.masks, arguments.layouts
     for (qk_dim, v_dim), dtype, mask, layout, *chosen in itertools.product(*axes, *switches):
         features = list(itertools.chain(*chosen))

@@ -56,11 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             trials = progress.track(search.tune(jobs, table, arguments.timeout), total, description="tuning")
             for done, (job, config, outcome) in enumerate(trials, 1):
+                verdict = outcome.rejected or f"{outcome.tflops:.0f} TFLOP/s, {job.how}"
                 if config == job.configs[0]:
                     console.print(f"{job.spec.name}, length {job.shape.length}, {job.device_name}")
-                console.print(
-                    f"  [{done}/{total}] {config}: {outcome.rejected or f'{outcome.tflops:.0f} TFLOP/s, {job.how}'}"
-                )
+                console.print(f"  [{done}/{total}] {config}: {verdict}")
                 tuned |= set() if outcome.rejected else {job.spec}
     except (OSError, RuntimeError) as error:
         raise SystemExit(f"warploom tune: {error}") from error

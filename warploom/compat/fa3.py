@@ -50,7 +50,7 @@ def flash_attn_func(
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
-    return _with_lse(*result, k) if return_attn_probs else result
+    return _with_lse(result[0], result[1], k) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
@@ -101,7 +101,7 @@ def flash_attn_varlen_func(
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
-    return _with_lse(*result, k) if return_attn_probs else result
+    return _with_lse(result[0], result[1], k) if return_attn_probs else result
 
 
 def flash_attn_with_kvcache(

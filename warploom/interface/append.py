@@ -1,4 +1,4 @@
-"""New rows for a cache: their places, their rotary embedding, and the write. None of it waits for a device."""
+"""New rows for a cache: their places, their rotary embedding, and the write. None waits for a device."""
 
 from typing import NamedTuple
 

@@ -66,9 +66,10 @@ def obstacle(problem: Problem) -> str | None:
     if k.dtype not in _DTYPES:
         return f"k is {k.dtype}, and the kernels take bfloat16, float16 and float8_e4m3fn"
     q_shape, v_shape, step = q.shape, v.shape, _FP8_DIM_STEP if problem.fp8 else tuning.HEAD_DIM_STEP
+    most = tuning.MAX_HEAD_DIM
     for name, dim in ("q", q_shape[-1]), ("v", v_shape[-1]):
-        if dim % step or dim > tuning.MAX_HEAD_DIM:
-            return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {tuning.MAX_HEAD_DIM}"
+        if dim % step or dim > most:
+            return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {most}"
     if problem.page_table is not None and problem.page_table.shape[1] > 1 and v_shape[1] % PAGE_STEP:
         return f"k has pages of {v_shape[1]} rows, and the kernels take multiples of {PAGE_STEP}"
     if q_shape[-3] > MAX_ROWS or problem.key_rows > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
@@ -157,5 +158,5 @@ def _spec(
     kind: Pass, arch: str, dtype: torch.dtype, qk_dim: int, v_dim: int, mask: Mask, flags: tuple[bool, ...]
 ) -> KernelSpec:
     dims = tuning.padded_dim(kind, qk_dim), tuning.padded_dim(kind, v_dim)
-    spec = KernelSpec(kind, arch, _DTYPES[dtype], *dims, _UNCHOSEN, mask, *flags)  # type: ignore[arg-type]
+    spec = KernelSpec(kind, arch, _DTYPES[dtype], *dims, _UNCHOSEN, mask, *flags)
     return spec._replace(config=tables.config_for(spec))

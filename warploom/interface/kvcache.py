@@ -132,7 +132,7 @@ def _check_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tens
     check_like("v_cache", v_cache, (*k_cache.shape[:3], v_cache.shape[3]), k_cache.dtype, k_cache, "k_cache")
     if q.ndim != (4 if cu_seqlens_q is None else 3):
         raise ValueError(
-            f"q must be (batch, length, heads, dim), or (tokens, heads, dim) with cu_seqlens_q, not {tuple(q.shape)}"
+            f"q must be (batch, length, heads, dim), or packed with cu_seqlens_q, not {tuple(q.shape)}"
         )
     if k_cache.shape[3] != q.shape[-1]:
         raise ValueError(f"k_cache has head dim {k_cache.shape[3]}, but q has {q.shape[-1]}")

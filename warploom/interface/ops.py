@@ -67,20 +67,20 @@ class Arguments(NamedTuple):
 
 def flatten(problem: Problem, deterministic: bool) -> Arguments:
     dropout_p, seed = problem.dropout or (0.0, None)
-    return Arguments(
-        *(problem.q, problem.k, problem.v, problem.sink, *problem.q_lengths, *problem.k_lengths),
-        *(
-            problem.alibi_slopes,
-            *problem.descales,
-            problem.page_table,
-            seed,
-            dropout_p,
-            problem.scale,
-            problem.softcap,
-        ),
-        *(problem.left, problem.right, problem.bottom_right, problem.precise, deterministic),
-        *(problem.splits, *(None if config is None else list(config) for config in problem.configs)),
-    )
+    operands = problem.q, problem.k, problem.v, problem.sink, *problem.q_lengths, *problem.k_lengths
+    tensors = problem.alibi_slopes, *problem.descales, problem.page_table, seed
+    scores = dropout_p, problem.scale, problem.softcap, problem.left, problem.right, problem.bottom_right
+    configs = [None if config is None else list(config) for config in problem.configs]
+    fields: list[Any] = [
+        *operands,
+        *tensors,
+        *scores,
+        problem.precise,
+        deterministic,
+        problem.splits,
+        *configs,
+    ]
+    return Arguments(*fields)
 
 
 def forward(problem: Problem, deterministic: bool = False) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,7 @@ def flash_attn_forward(
         results = reference.attention(problem, True)
     else:
         results = launch.forward(problem, target, out, lse)
+    assert results[1] is not None
     return deliver(results[0], out), deliver(results[1], lse)
 
 

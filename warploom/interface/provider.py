@@ -18,7 +18,8 @@ class Override:
     """Takes over the ops on one kind of device, until `remove`."""
 
     def __init__(self, dispatch_key: str = "CUDA") -> None:
-        self._library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        library: Any = torch.library.Library
+        self._library = library("aten", "IMPL")
         for name, function in _OPS.items():
             if op := getattr(torch.ops.aten, name, None):  # older releases of torch lack some
                 self._library.impl(name, partial(_by_name, op.default._schema, function), dispatch_key)

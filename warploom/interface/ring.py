@@ -202,7 +202,8 @@ class _RingAttention(torch.autograd.Function):
 
         ring = ctx.ring
         steps = ring.visit(k, v)
-        own = gradients(*next(steps), sink)
+        block, own_k, own_v = next(steps)
+        own = gradients(block, own_k, own_v, sink)
         dq, dk, dv = map(_widened, own[:3])
         # The sums for dK and dV follow their keys round the ring, one step behind.
         transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG) if ring.size > 1 else _Transfer([], [dk, dv], [])

@@ -95,6 +95,6 @@ def config_for(spec: KernelSpec) -> Config:
         if entry := find(entries, spec):
             if entry.config in tuning.legal_configs(spec):
                 return entry.config
-            message = f"the tuning table {path} has {entry.config} for {entry.kernel}, which is not legal: tune again"
+            message = f"the tuning table {path} has an illegal {entry.config} for {entry.kernel}: tune again"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
     return tuning.rule(spec)

@@ -1,1 +1,1 @@
-"""A cycle model on the emulator's trace. All that it says is modelled: docs/performance.md gives its limits."""
+"""A cycle model on the emulator's trace. docs/performance.md gives its method and its limits."""

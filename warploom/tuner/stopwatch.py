@@ -12,7 +12,7 @@ _FLUSH_BYTES = 2**30
 
 
 def gpu_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Each call's median, by device events and with a cold L2. They take turns, so that all get the same clocks."""
+    """Each call's median, by device events and with a cold L2. They take turns, to share any throttling."""
     flush, event = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda"), torch.cuda.Event
     marks: list[list[Any]] = [[] for _ in calls]
     for _ in range(_WARM_UP + _ROUNDS):

@@ -64,7 +64,7 @@ class Operands(NamedTuple):
 
     def prepare(self, spec: KernelSpec) -> Callable[[], Any]:
         """The spec's pass, with its config. It returns the output, or else the gradients."""
-        options = {"cu_seqlens_q": None, "cu_seqlens_k": None, **self.options}
+        options: dict[str, Any] = {"cu_seqlens_q": None, "cu_seqlens_k": None, **self.options}
         if spec.kind == "forward":
             return lambda: [warploom.flash_attn_varlen_func(*self.tensors, **options, config=spec.config)]
         q, k, v = leaves = [x.detach().requires_grad_() for x in self.tensors]

@@ -124,7 +124,7 @@ class _Unfinished(list[tuple[slice, Statement]]):
 
 
 def _check_loaded(warp: Warp, columns: slice) -> None:
-    """A load's registers can be used at once, but by the ISA that does not mean that it has read its cells."""
+    """A load's registers can be used at once, but by the ISA that does not free its cells."""
     for loaded, site in warp.units.get(_Unfinished, ()):
         if loaded.start < columns.stop and columns.start < loaded.stop:
             message = f"no tcgen05.wait::ld lies between the load at {site} and this store to its columns"

@@ -113,6 +113,7 @@ def _sides(
     return layout_of(mask, query.device, position_ids, cu_q)
 
 
-@torch.compiler.assume_constant_result  # so that it runs while a graph is traced
+# So that it runs while a graph is traced.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _announce(reason: str, query: Tensor) -> None:
     dispatch.fall_back(reason, target_of(query))

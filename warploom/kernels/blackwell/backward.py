@@ -55,11 +55,8 @@ class Multiplier(Record):
     """A name with `_t` is a transpose."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self.pipe, self.shapes, self.issuer = (
-            pipe,
-            pipe.shapes,
-            mma.Issuer(pipe.memory.base(), pipe.cluster.ctas),
-        )
+        self.pipe, self.shapes = pipe, pipe.shapes
+        self.issuer = mma.Issuer(pipe.memory.base(), pipe.cluster.ctas)
         self.k, self.v, self.q, self.d_out = (
             Operand.of(x.buffer, x.shape) for x in (pipe.k, pipe.v, pipe.q, pipe.d_out)
         )
@@ -167,7 +164,7 @@ class Multiplier(Record):
 
 
 class PairMultiplier(Multiplier):
-    """dQ comes later, so that the exchange of dS runs under dK and the next dP. It lies between the runs of P."""
+    """dQ comes later, so that dS is exchanged under dK and the next dP. It lies between the runs of P."""
 
     @cute.jit
     def turn(self, makes: Constexpr, step: Int32, more: Any) -> None:

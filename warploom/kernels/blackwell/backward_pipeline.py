@@ -175,7 +175,7 @@ class Pipeline(Record):
         self.row_sums = make_row_sums(spec, smem, self.staged_d_scores, shapes.d_scores, 1, warps)
         self.tiles = cluster.scheduler(smem, work, WARPS - 1)
         self.memory = tmem.Allocation(smem, cluster)
-        self.channels = [
+        self.channels: list[Any] = [
             *self.of_keys,
             *self.of_queries,
             self.statistics,

@@ -106,7 +106,7 @@ class Differentiator(Record):
     def differentiate_cap(self, weights: Fragment, capped: Fragment) -> Fragment:
         """Multiply the weights by 1 - tanh^2, and return what they were.
 
-        That is rebuilt from the product. If only dS used the product, ptxas would hold both factors until then.
+        That is rebuilt from the product: if only dS used it, ptxas would hold both factors until then.
         """
         pairs, plain = self.logits.pairs, tmem.row(CHUNK)
         for at in weights.pair_positions():

@@ -176,7 +176,7 @@ def multiply(pipe: Pipeline) -> None:
 
 
 def relay(pipe: Pipeline) -> None:
-    load_forward(pipe.tiles, pipe.options, *map(Relay, pipe.inputs.loaded))
+    load_forward(pipe.tiles, pipe.options, None, *map(Relay, pipe.inputs.loaded))
 
 
 class Weigher(Record):
@@ -360,7 +360,7 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
             pipe.cluster.lead_or_relay(partial(multiply, pipe), partial(relay, pipe))
             pipe.drained.wait()  # so that no MMA or commit outlives the CTA
         elif warp == _LOAD_WARP:
-            load_forward(pipe.tiles, options, *pipe.inputs.loaded)
+            load_forward(pipe.tiles, options, tensors.serving, *pipe.inputs.loaded)
         elif warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         else:

@@ -65,6 +65,7 @@ class Issuer(Record):
         depth: range | None = None,
     ) -> None:
         """Start `D (+)= a @ b.T` over all of K, or the part `depth`. D starts at `column`."""
+        descriptor = _instruction_descriptor(a, b, self._ctas)
         lines = [
             "{",
             _ELECT,
@@ -75,7 +76,7 @@ class Issuer(Record):
             if isinstance(a, Operand):
                 lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
             source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.offset(step, b.shape)}]"
-            operands = f"[{{$r0}}], {source}, b, {_instruction_descriptor(a, b, self._ctas):#x}, {1 if step else 'keep'}"
+            operands = f"[{{$r0}}], {source}, b, {descriptor:#x}, {1 if step else 'keep'}"
             lines.append(find_b)
             if depth is None or step * b.shape.depth in depth:
                 kind = f"cta_group::{self._ctas}.kind::{_KINDS[b.shape.itemsize]}"

@@ -30,7 +30,7 @@ class Fragment(Record):
         self.head_offsets: Sequence[Int32] = (0,) * self.height
 
     def packed(self, pack: int) -> Self:
-        """The same values in a tile where `pack` heads take turns along the rows. Its rows count positions."""
+        """The same values where `pack` heads take turns along the rows. Its rows count positions."""
         if pack == 1:
             return self
         twin, rows = copy.copy(self), [self.first_row + offset for offset in self.row_offsets]

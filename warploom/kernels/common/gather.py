@@ -21,7 +21,8 @@ def _packed_panel(shape: TileShape, pack: int) -> cute.Layout:
 def map_packed(q: cute.Tensor, shape: TileShape, pack: int) -> Mapped:
     panel = _packed_panel(shape, pack)
     layout = cute.make_composed_layout(shape.swizzle(), 0, panel)
-    return Mapped(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), q, layout, panel.shape), q)
+    atom, coordinates = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), q, layout, panel.shape)
+    return Mapped(atom, coordinates, q)
 
 
 class PackedStream(Stream):

@@ -1,5 +1,6 @@
 """The channels that bring Q, K and V from global memory to the forward's MMAs."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -49,7 +50,7 @@ class Sources(NamedTuple):
 
 
 class Inputs(Record):
-    """TMA fills `loaded`, and the MMAs read `operands`. They are the same, unless FP8 is converted between."""
+    """TMA fills `loaded`, and the MMAs read `operands`. They differ only where FP8 is converted."""
 
     def __init__(
         self,
@@ -74,28 +75,23 @@ class Inputs(Record):
                 kinds, (element_type(spec), weight_type(spec)), shapes[1:], strict=True
             )
         ]
-        arguments = smem, sources.q, shapes.q, q_buffer, 1, consumers
-        q = PackedStream(*arguments, pack=spec.pack) if spec.pack > 1 else Stream(*arguments)
-        self.loaded, self.operands, self.channels = [q], [q], [q]
+        queries = partial(PackedStream, pack=spec.pack) if spec.pack > 1 else Stream
+        keys = (
+            partial(PagedStream, table=sources.page_table, box_rows=spec.page_rows)
+            if spec.page_rows
+            else Stream
+        )
+        self.loaded: list[Stream] = [queries(smem, sources.q, shapes.q, q_buffer, 1, consumers)]
+        self.operands: list[Any] = list(self.loaded)
         # Spare rows of Q and K reach only scores that a select drops.
         for index, (kind, scrub) in enumerate(zip(kinds, (False, spec.ragged), strict=True)):
-            readers = converters if kind else consumers
-            arguments = (
-                smem,
-                sources[1 + index],
-                shapes[1 + index],
-                buffers[index],
-                spec.config.stages,
-                readers,
-            )
-            if spec.page_rows:
-                stream = PagedStream(*arguments, scrub, table=sources.page_table, box_rows=spec.page_rows)
-            else:
-                stream = Stream(*arguments, scrub)
-            operand = kind(smem, stream, converted[index], consumers, converters) if kind else stream
+            source, shape, readers = sources[1 + index], shapes[1 + index], converters if kind else consumers
+            stream = keys(smem, source, shape, buffers[index], spec.config.stages, readers, scrub)
             self.loaded.append(stream)
-            self.operands.append(operand)
-            self.channels += [stream, operand] if kind else [stream]
+            self.operands.append(
+                kind(smem, stream, converted[index], consumers, converters) if kind else stream
+            )
+        self.channels = [*self.loaded, *(each for each in self.operands if isinstance(each, Converted))]
 
     @cute.jit
     def convert(self, tiles: Scheduler, options: Options, warp: Int32) -> None:

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Constexpr, cute
 
-from warploom.kernels.common.call import Options
+from warploom.kernels.common.call import Options, Serving
 from warploom.kernels.common.gradients import Scratch, block_of
+from warploom.kernels.common.results import signed_scale
 from warploom.kernels.common.schedule import Scheduler, key_blocks, query_blocks
 from warploom.kernels.common.tma import Rider, Stream
 
 
 @cute.jit
-def load_forward(tiles: Scheduler, options: Options, q: Stream, k: Stream, v: Stream) -> None:
+def load_forward(
+    tiles: Scheduler, options: Options, serving: Serving | None, q: Stream, k: Stream, v: Stream
+) -> None:
     """K runs one block ahead of V, as the MMAs do."""
     tile = tiles.next()
     while tile.exists:
@@ -21,7 +24,13 @@ def load_forward(tiles: Scheduler, options: Options, q: Stream, k: Stream, v: St
         # K goes first: Q's one buffer is the last to come free.
         if blocks.count > 0:
             k.load(keys)
-        q.load(tile.own_place())
+        if cutlass.const_expr(tiles.spec.fp8_cache):
+            if signed_scale(options, serving, tile) < 0:
+                q.load_negated(tile.own_place())
+            else:
+                q.load(tile.own_place())
+        else:
+            q.load(tile.own_place())
         for step in cutlass.range(1, blocks.count + 1, unroll=1):
             values, keys = keys, tile.other_place(blocks.edges_first(step) * width, tile.other_head)
             if step < blocks.count:

@@ -36,7 +36,8 @@ class Blocks(NamedTuple):
     def share(self, index: Integer, shares: Integer) -> Self:
         """One of `shares` runs of nearly equal length. It may be empty."""
         first, end = (self.first + quotient(self.count * n, shares) for n in (index, index + 1))
-        return type(self)(first, *(greatest(least(n, end), first) for n in self[1:3]), end)
+        low, high = (greatest(least(n, end), first) for n in (self.interior_first, self.interior_end))
+        return type(self)(first, low, high, end)
 
 
 class Band(NamedTuple):

@@ -15,6 +15,8 @@ from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record, select
 from warploom.kernels.spec import KernelSpec
 
+_LEAST_SCALE = 1e-30  # as good as 0, but it leaves -inf as it is
+
 
 class Tensors(NamedTuple):
     sources: Sources
@@ -37,10 +39,15 @@ def _descale(tensor: cute.Tensor, tile: Tile) -> Float32:
     return optional(tensor, (tile.sequence, tile.other_head), 1.0)
 
 
+def signed_scale(options: Options, serving: Serving, tile: Tile) -> Float32:
+    """With an FP8 cache the host cannot know its sign. If it is negative, the loader negates Q."""
+    return options.scale * _descale(serving.q_descale, tile) * _descale(serving.k_descale, tile)
+
+
 def logits_of(spec: KernelSpec, options: Options, tensors: Tensors, tile: Tile) -> Logits:
     if spec.fp8_cache:
-        descale = _descale(tensors.serving.q_descale, tile) * _descale(tensors.serving.k_descale, tile)
-        options = options._replace(scale=options.scale * descale)
+        size = cute.math.abs(signed_scale(options, tensors.serving, tile))
+        options = options._replace(scale=cute.arch.fmax(size, _LEAST_SCALE, nan=True))
     return Logits(spec, options)
 
 

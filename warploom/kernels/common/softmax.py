@@ -4,14 +4,14 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from cutlass import Float32, Int32, cute
 
 from warploom.kernels.common.call import Options
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.pairs import Pair, Pairs, both, exp2
-from warploom.kernels.common.tracing import Record, elements, pin, select, variables
+from warploom.kernels.common.tracing import Record, elements, select, variables
 from warploom.kernels.spec import FP8, KernelSpec
 
 LOG2_E = math.log2(math.e)
@@ -22,9 +22,8 @@ SHIFT, DELTA, MAXIMUM = range(3)
 # FP8 weights are 2^8 times too large, which keeps the small ones from rounding to 0. The largest e4m3 value
 # is 2^8.8, so the maximum may lag by little.
 FP8_BOOST, FP8_SLACK = 8.0, 0.75
-_LEAST_FACTOR = 1e-30  # as good as 0, but it leaves -inf as it is
 
-Slope = Float32 | tuple[Float32, ...] | None  # for all of a thread's rows, or for each
+Slope: TypeAlias = Float32 | tuple[Float32, ...] | None  # for all of a thread's rows, or for each
 
 
 def _rounded_product(a: Float32, b: Float32) -> Float32:
@@ -35,13 +34,6 @@ def _rounded_product(a: Float32, b: Float32) -> Float32:
         read_only_args=[a, b],
         has_side_effects=False,
     )
-
-
-@cute.jit
-def _negate_if(condition: Any, values: cute.Tensor) -> None:
-    if condition:
-        values.store(-values.load())
-        pin(values)  # or else the branch would become a select for each value
 
 
 class Logits(Record):
@@ -55,10 +47,6 @@ class Logits(Record):
         self._to_tanh = options.scale / options.softcap if spec.softcap else None
         self._to_logit = (options.softcap if spec.softcap else options.scale) * LOG2_E
         self.factor = None if spec.prescale or spec.alibi else self._to_logit
-        # A descale is on the device, so the host cannot choose `prescale` by its sign.
-        self._checks_sign = spec.fp8_cache and self.factor is not None and not spec.softcap
-        if self._checks_sign:
-            self.factor = cute.arch.fmax(cute.math.abs(self._to_logit), _LEAST_FACTOR, nan=True)
 
     def slope(self, sequence: Int32, head: Int32) -> Float32 | None:
         return self._options.slopes[sequence, head] * -LOG2_E if self.spec.alibi else None
@@ -88,8 +76,6 @@ class Logits(Record):
                 scores[row, column] = cute.math.fma(scores[row, column], self._to_logit, penalty)
 
     def transform(self, scores: Fragment, slope: Slope, corner_distance: Int32) -> None:
-        if self._checks_sign:
-            _negate_if(self._to_logit < 0, scores.values)
         self.cap(scores)
         self.bias(scores, slope, corner_distance)
 

@@ -1,10 +1,12 @@
 """Tiles in shared memory, and the copies between them and (length, dim, heads, batch) tensors."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from warploom.kernels.common.call import VECTOR, VECTOR_BYTES, batch_entry
@@ -12,6 +14,7 @@ from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, greatest, quotient, variables
 
 _PATTERN_BYTES = 1024  # a swizzle repeats after at most this much
+_SIGN_BITS = {1: 0x80808080, 2: 0x80008000}  # in a word, by the size of an element
 
 
 class TileShape(NamedTuple):
@@ -155,14 +158,13 @@ class Stream(Channel):
         self.source, self.shape, self.buffer, self._scrub = source, shape, buffer, scrub
         self.tiles = shape.at(buffer, stages)
         self.corner: tuple[Int32, Int32] | None = None  # of this CTA's part, if a pair shares each tile
-        if scrub:
-            self._landed, self._landings = smem.allocate_array(Int64, 1), variables(Int32, 1, 0)
+        # A tile that the loader edits lands on a barrier of its own.
+        self._landed, self._landings = smem.allocate_array(Int64, 1), variables(Int32, 1, 0)
 
     def initialise(self) -> None:
         super().initialise()
         self.source.prefetch()
-        if self._scrub:
-            cute.arch.mbarrier_init(self._landed, 1)
+        cute.arch.mbarrier_init(self._landed, 1)
 
     @property
     def tile(self) -> cute.Tensor:
@@ -197,19 +199,33 @@ class Stream(Channel):
         for panel in cutlass.range(self.shape.panels, unroll=1):
             cute.copy(self.source.atom, far[None, panel], near[None, panel], tma_bar_ptr=barrier)
 
-    def copy_and_scrub(self, place: Place, rider: "Rider | None") -> None:
+    @at_caller
+    def load_negated(self, place: Place) -> None:
+        self.acquire()
+        self.copy_and_edit(place, None, lambda: _negate(self))
+
+    def copy_and_edit(self, place: Place, rider: "Rider | None", edit: Callable[[], None]) -> None:
         self.copy(place, rider, self._landed)
         cute.arch.mbarrier_wait(self._landed, self._landings[0] & 1)
         self._landings[0] += 1
-        _clear_rows(self, greatest(place.rows, 0))
+        edit()
         cute.arch.fence_view_async_shared()
         self.publish()
 
 
 @cute.jit
+def _negate(stream: Stream) -> None:
+    """For a stream of one stage."""
+    count = stream.shape.size * stream.shape.itemsize // 4
+    words = cute.make_tensor(cute.recast_ptr(stream.buffer, dtype=Uint32), cute.make_layout(count))
+    for index in cutlass.range(cute.arch.lane_idx(), count, WARP_SIZE, unroll=1):
+        words[index] ^= Uint32(_SIGN_BITS[stream.shape.itemsize])
+
+
+@cute.jit
 def _load_maybe_partial(stream: Stream, place: Place, rider: Any) -> None:
     if place.rows < stream.shape.rows:
-        stream.copy_and_scrub(place, rider)
+        stream.copy_and_edit(place, rider, partial(_clear_rows, stream, greatest(place.rows, 0)))
     else:
         stream.copy(place, rider, stream.full)
         stream.advance()

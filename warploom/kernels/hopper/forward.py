@@ -232,7 +232,7 @@ def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -
         if cutlass.const_expr(shapes.warpgroups > 1):  # or else there are registers enough for all
             cute.arch.setmaxregister_decrease(shapes.registers[1])
         if warp == _LOAD_WARP:
-            load_forward(pipe.tiles, options, *pipe.inputs.loaded)
+            load_forward(pipe.tiles, options, tensors.serving, *pipe.inputs.loaded)
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         if cutlass.const_expr(shapes.converters > 0):

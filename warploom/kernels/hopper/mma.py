@@ -47,7 +47,8 @@ def multiply(
     It is one block of PTX, so that the compiler cannot sink a write of its registers below the fence.
     """
     count, name = cute.size(out.values), _TYPE_NAMES[b.dtype]
-    opcode = f"wgmma.mma_async.sync.aligned.m{ROWS}n{b.rows}k{b.shape.depth}.f32.{name}.{name} {_registers(0, count)}"
+    shape = f"m{ROWS}n{b.rows}k{b.shape.depth}"
+    opcode = f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} {_registers(0, count)}"
     lines = ["{", ".reg .b64 a, b;", ".reg .b32 low, high;", "wgmma.fence.sync.aligned;"]
     starts = [b.start, a.start] if isinstance(a, Operand) else [b.start]
     words = held if isinstance(a, Operand) else elements(cute.recast_tensor(a, Int32))

@@ -9,7 +9,7 @@ from warploom.kernels.common.tracing import Record, at_caller
 from warploom.kernels.hopper import mma
 from warploom.kernels.spec import FP8, KernelSpec
 
-# An FP8 operand's register holds four columns of one row. An accumulator alternates between two rows in pairs.
+# An FP8 operand's register holds four columns of one row. An accumulator's pairs alternate rows.
 _FP8_ORDER = 0, 1, 4, 5, 2, 3, 6, 7
 
 
