@@ -1,116 +1,138 @@
-"""Time both passes on a GPU, beside torch's SDPA with the backend that torch picks.
+"""Time warploom on a GPU, in turn with FlashAttention-4 and 3 where installed, and cuDNN and flash SDPA.
 
-With `--emulate` it runs one tiny shape of each kind on the CPU. That only tests this script.
+Without a GPU it runs compare.py. With `--emulate` it runs tiny shapes on the CPU, which only tests this script.
 """
 
 import argparse
 import itertools
 import json
 import os
-import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from workloads import LIBRARIES, SUITES, Attend, Workload, workloads
 
 import warploom
+from warploom.tuner.stopwatch import gpu_seconds
 
-TOKENS, WIDTH = 16384, 2048  # in a batch, and of all heads together
-LENGTHS = (1024, 4096, 16384)
-MOST_DIFFERENCE = 0.02  # from SDPA, as a relative L2 error: a wrong result is not worth timing
-BACKWARD_COST = 2.5  # five products to the forward's two
-
-
-def ours(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    return warploom.flash_attn_func(q, k, v, causal=causal)
+BUDGET, FP8_BUDGET = 0.01, 0.05  # relative L2 error: a wrong result is not worth timing
+Row = dict[str, Any]
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    operands = (x.transpose(1, 2) for x in (q, k, v))
-    return scaled_dot_product_attention(*operands, is_causal=causal).transpose(1, 2)
+def cpu_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+    marks = [time.perf_counter()]
+    for call in calls:
+        call()
+        marks.append(time.perf_counter())
+    return [end - start for start, end in itertools.pairwise(marks)]
 
 
-def seconds(call: Callable[[], object], on_gpu: bool) -> float:
-    """The median of five batches of calls, after one batch to warm up."""
-
-    def batch(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
-
-    return statistics.median([batch(10) for _ in range(6)][1:]) if on_gpu else batch(1)
+def passes_of(attend: Attend, work: Workload, tensors: list[Tensor]) -> dict[str, Callable[[], Sequence[Tensor]]]:
+    *operands, d_out = tensors
+    calls = {"forward": lambda: [attend(*operands)]}
+    if "backward" in work.passes:
+        leaves = [x.detach().requires_grad_() for x in operands]
+        out = attend(*leaves)
+        calls["backward"] = lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)
+    return calls
 
 
-def measure(
-    attend: Callable[..., Tensor], tensors: list[Tensor], causal: bool
-) -> tuple[list[Tensor], list[float]]:
-    *inputs, d_out = tensors
-    out = attend(*inputs, causal)
+def measure(work: Workload, device: str, names: list[str]) -> list[Row]:
+    tensors = work.tensors(device)
+    expected, timed, errors, absent = work.expected(tensors), {}, {}, {}
+    for name in names:
+        try:
+            calls = passes_of(LIBRARIES[name](work, device), work, tensors)
+            results = work.samples([x for call in calls.values() for x in call()])
+        except Exception as error:
+            if name == "warploom":
+                raise
+            absent[name] = repr(error)[:200]
+            continue
+        errors[name] = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(results, expected, strict=True)]).max())
+        if errors[name] < (FP8_BUDGET if work.suite == "fp8" else BUDGET):
+            timed[name] = calls
+    rows = []
+    for kind in work.passes:
+        times = (cpu_seconds if device == "cpu" else gpu_seconds)([calls[kind] for calls in timed.values()])
+        seconds = dict(zip(timed, times, strict=True))
+        rates = {name: work.flops(kind) / each / 1e12 for name, each in seconds.items()}
+        call = {"call": f"{work.label}, {kind}", "length": work.length}
+        rows.append({**call, "seconds": seconds, "tflops": rates, "errors": errors, "absent": absent})
+    return rows
 
-    def backward() -> tuple[Tensor, ...]:
-        return torch.autograd.grad(out, inputs, d_out, retain_graph=True)
 
-    times = [seconds(call, out.is_cuda) for call in (lambda: attend(*inputs, causal), backward)]
-    return [out.detach().float(), *(x.float() for x in backward())], times
+def show(row: Row) -> None:
+    rates = row["tflops"]
+    cells = [f"{rates[name]:.4g}" if name in rates else "wrong" if name in row["errors"] else "" for name in LIBRARIES]
+    best = max((rate for name, rate in rates.items() if name != "warploom"), default=None)
+    ratio = f"{rates['warploom'] / best:.2f}" if best and "warploom" in rates else ""
+    print(f"| {row['call']} | {row['length']} | {' | '.join(cells)} | {ratio} |", flush=True)
 
 
-def compare(shape: tuple[int, int, int, int], mask: str, device: str) -> dict[str, object]:
-    batch, length, heads, dim = shape
-    tensors = [torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=n < 3) for n in range(4)]
-    (mine, my_times), (theirs, their_times) = (measure(f, tensors, mask == "causal") for f in (ours, sdpa))
-    difference = (
-        torch.stack([(a - b).norm() / b.norm() for a, b in zip(mine, theirs, strict=True)]).max().item()
-    )
-    flops = 4 * batch * heads * length**2 * dim / (2 if mask == "causal" else 1)
-    rates = [
-        flops * cost / t[n] / 1e12
-        for n, cost in enumerate((1, BACKWARD_COST))
-        for t in (my_times, their_times)
-    ]
-    print(
-        f"{dim:>4}{mask:>8}{length:>8}" + "".join(f"{rate:>10.3g}" for rate in rates) + f"{difference:>12.2%}"
-    )
-    return {
-        "shape": shape,
-        "mask": mask,
-        "seconds": my_times,
-        "sdpa_seconds": their_times,
-        "difference": difference,
-    }
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = defaultdict(list)
+    for row in rows:
+        panels[row["call"]].append(row)
+    height = -(-len(panels) // 4)
+    figure = Figure(figsize=(16, 3 * height), layout="constrained")
+    figure.suptitle(title)
+    for index, (call, points) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(height, 4, index, title=call, xlabel="length", ylabel="TFLOP/s")
+        for colour, name in enumerate(LIBRARIES):
+            if line := [(row["length"], row["tflops"][name]) for row in points if name in row["tflops"]]:
+                axes.plot(*zip(*line, strict=True), "o-", color=f"C{colour}", label=name)
+        axes.set_xscale("log", base=2)
+        axes.set_ylim(bottom=0)
+        axes.legend()
+    figure.savefig(path)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dims", nargs="+", type=int, default=[64, 128])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--dims", nargs="+", type=int, default=[64, 128, 256])
     parser.add_argument("--masks", nargs="+", choices=["full", "causal"], default=["full", "causal"])
-    parser.add_argument("--json", type=Path, help="write the times here too")
+    parser.add_argument("--lengths", nargs="+", type=int, default=[2**n for n in range(9, 16)])
+    parser.add_argument("--json", type=Path, help="write every time and error, and why a library is absent")
+    parser.add_argument("--plot", type=Path, help="draw the rates; needs matplotlib")
     parser.add_argument("--emulate", metavar="ARCH")
     arguments = parser.parse_args()
     if not (arguments.emulate or torch.cuda.is_available()):
-        parser.error("there is no GPU: pass --emulate to try the script without one")
+        print("There is no GPU, so nothing is timed. Here is the comparison that needs none.\n", flush=True)
+        return subprocess.run([sys.executable, Path(__file__).with_name("compare.py")], check=False).returncode
     os.environ["WARPLOOM_STRICT"] = "1"
-    device = "cpu" if arguments.emulate else "cuda"
-    name = f"emulated {arguments.emulate}" if arguments.emulate else torch.cuda.get_device_name()
+    tiny = bool(arguments.emulate)
+    device, names = ("cpu", ["warploom", "flash SDPA"]) if tiny else ("cuda", list(LIBRARIES))
+    title = f"emulated {arguments.emulate}" if tiny else f"measured on {torch.cuda.get_device_name()}"
+    chosen = list(workloads(arguments.suites, arguments.dims, arguments.masks, [64] if tiny else arguments.lengths, tiny))
 
-    print(
-        f"{name}: TFLOP/s in bf16\n dim    mask  length   forward      SDPA  backward      SDPA  difference"
-    )
-    rows, lengths = [], (64,) if arguments.emulate else LENGTHS
-    with warploom.emulate(arguments.emulate) if arguments.emulate else nullcontext():
-        for dim, mask, length in itertools.product(arguments.dims, arguments.masks, lengths):
-            batch, heads = (1, 1) if arguments.emulate else (TOKENS // length, WIDTH // dim)
-            rows.append(compare((batch, length, heads, dim), mask, device))
-            if arguments.json:  # after each row, in case the next one hangs
-                arguments.json.write_text(json.dumps({"device": name, "rows": rows}, indent=1))
-    return int(not all(row["difference"] < MOST_DIFFERENCE for row in rows))
+    print(f"TFLOP/s, {title}\n\n| Call | Length | {' | '.join(LIBRARIES)} | Over the best peer |")
+    print("|---" * (len(LIBRARIES) + 3) + "|")
+    rows: list[Row] = []
+    with warploom.emulate(arguments.emulate) if tiny else nullcontext():
+        for work in chosen:  # compile ours first, since importing FlashAttention-4 patches the DSL
+            for call in passes_of(LIBRARIES["warploom"](work, device), work, work.tensors(device)).values():
+                call()
+        for work in chosen:
+            for row in measure(work, device, names):
+                show(row)
+                rows.append(row)
+            if arguments.json:  # after each, in case the next one hangs
+                arguments.json.write_text(json.dumps({"device": title, "rows": rows}, indent=1))
+    if arguments.plot:
+        plot(rows, title, arguments.plot)
+    return int(not all("warploom" in row["tflops"] for row in rows))
 
 
 if __name__ == "__main__":

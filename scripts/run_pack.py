@@ -37,7 +37,8 @@ def main() -> int:
         "WARPLOOM_BUNDLE": str(HERE / "bundle"),
         **({"CUDA_VISIBLE_DEVICES": ""} if arguments.emulate else {}),
     }
-    timed = ["--dims", *plan["dims"], "--masks", *plan["masks"], "--json", results / "timings.json"]
+    timed = ["--suites", "dense", "--lengths", 1024, 4096, 16384]
+    timed += ["--dims", *plan["dims"], "--masks", *plan["masks"], "--json", results / "timings.json"]
     steps = {
         "info": ["-c", INFO, plan["arch"], not arguments.emulate],
         "checks": ["-m", "pytest", "-p", "run", "-q", "-rs", "--tb=short", *plan["checks"]],

@@ -55,5 +55,5 @@ def test_a_pack_runs_its_checks_and_timings_on_a_bare_machine(tmp_path):
     assert rehearsal.returncode == 0, rehearsal.stdout[-4000:]
     assert "nvidia-cutlass-dsl  not installed" in rehearsal.stdout
     assert " passed" in (pack / "results" / "checks.txt").read_text()
-    (row,) = json.loads((pack / "results" / "timings.json").read_text())["rows"]
-    assert 0 < row["difference"] < 0.02
+    _, row = json.loads((pack / "results" / "timings.json").read_text())["rows"]
+    assert 0 < row["errors"]["warploom"] < 0.01

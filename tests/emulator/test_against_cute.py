@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from cutlass import BFloat16, Float32, cute
-from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
+from cutlass import BFloat16, Float8E4M3FN, Float32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
 from tests.emulator.handwritten import array, descriptor, init, run, stage, tiled, wait, zeros
 from tests.emulator.test_tcgen05 import ADDRESSES, COMMIT, LOAD, WRITE_OUT, allocate, free
 from warploom.emulator import Device
+from warploom.emulator.instructions import wgmma
 
 COLUMNS = 16
 
@@ -53,3 +54,22 @@ def test_an_accumulator_lies_where_cute_says(rows):
     addresses = accumulator_addresses(rows)
     assert np.array_equal(memory[addresses >> 16, addresses & 0xFFFF], a.astype(float) @ b.astype(float).T)
     assert np.isnan(memory).sum() == (128 - rows) * COLUMNS
+
+
+def test_an_fp8_operand_lies_in_the_registers_where_cute_says():
+    found = np.zeros((16, 32), int)
+
+    def record():
+        major, source = OperandMajorMode.K, warpgroup.OperandSource.RMEM
+        op = warpgroup.MmaF8Op(Float8E4M3FN, Float8E4M3FN, Float32, (64, COLUMNS, 32), source, major, major)
+        layout = cute.make_tiled_mma(op).tv_layout_A
+        for lane, value in np.ndindex(32, 16):
+            k, row = divmod(cute.crd2idx((lane, value), layout), 64)
+            found[row, k] = (value // 4 * 32 + lane) * 4 + value % 4
+
+    @cute.jit
+    def trace():
+        record()
+
+    cute.compile(trace, options="--gpu-arch sm_90a")
+    assert np.array_equal(found, wgmma._operand_order(4))

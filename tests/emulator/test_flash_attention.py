@@ -17,7 +17,7 @@ def expected_warnings(arch, dim, packed, schedule):
     if arch == "sm90":
         forward, backward = {"phase-overrun", "repeated-store"}, whole_warp_store
     else:
-        forward = {"tcgen05-fence", "unpublished", *whole_warp_store}
+        forward = {"tcgen05-fence", "tcgen05-wait", "unpublished", *whole_warp_store}
         backward = {"tcgen05-fence", *whole_warp_store}
         backward |= {"setmaxnreg"} if packed else {"early-exit", "phase-overrun"}
         backward |= {"mbarrier", "setmaxnreg"} if dim == 128 else set()

@@ -45,6 +45,7 @@ def mma(d, a, keeps, group=1):
 # %r20 is the allocation, and %r21 the warp's lanes of it.
 ADDRESSES = "ld.shared.b32 %r20, [smem+16]; mad.lo.u32 %r21, warp, 0x200000, %r20;"
 LOAD = f"tcgen05.ld.sync.aligned.32x32b.x16.b32 {SIXTEEN}, [%r21];"
+STORE = f"tcgen05.st.sync.aligned.32x32b.x16.b32 [%r21], {SIXTEEN};"
 WRITE_OUT = "mad.lo.u32 %r22, cta, 128, tid; mad.wide.u32 t2, %r22, 64, g2; " + " ".join(
     f"st.global.v4.b32 [t2+{4 * n}], {{%r{n}, %r{n + 1}, %r{n + 2}, %r{n + 3}}};" for n in range(0, 16, 4)
 )
@@ -77,7 +78,7 @@ ORDERED_BY_HARDWARE = {
     "as written": KERNEL,
     "a later MMA overwrites A": edit(KERNEL, "COMMIT:", f"@first {mma('%r20+16', '%rd0', 0)}"),
     "a warp's own loads and stores": edit(
-        KERNEL, LOAD, f"{LOAD} tcgen05.st.sync.aligned.32x32b.x16.b32 [%r21], {SIXTEEN}; {LOAD} {WAIT_ST}"
+        KERNEL, LOAD, f"{LOAD} {WAIT_LD} {STORE} {LOAD} {WAIT_ST}"
     ),
 }
 
@@ -104,6 +105,7 @@ WARNINGS = {
     "no fence before the load": (f"{wait('smem', 0)} {AFTER}", wait("smem", 0), "tcgen05-fence", LOAD),
     "no fence before freeing": (f"bar.sync 2; {AFTER}", "bar.sync 2;", "tcgen05-fence", "dealloc"),
     "no wait for the load": (WAIT_LD, "", "unpublished", LOAD),
+    "a store over an unfinished load": (LOAD, f"{LOAD} {STORE} {WAIT_ST}", "tcgen05-wait", LOAD),
     "overlapping accumulators": ("COMMIT:", f"@first {mma('%r20+8', '%rd0', 0)}", "unpublished", "SECOND"),
     "a D is the next A": ("COMMIT:", f"@first {mma('%r20+32', '[%r20]', 0)}", "unpublished", "SECOND"),
 }

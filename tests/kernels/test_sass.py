@@ -50,7 +50,8 @@ def test_the_interior_loop_is_short_and_has_no_mask_code(arch, variant, kind):
     scores = interior.scores
     lagging_maximum = 2 if (arch, kind) == ("sm100", "forward") else 0  # one compare and one select
     assert sum(map(interior.count_of, MASK_CODE)) == lagging_maximum
-    assert interior.size / scores <= ALLOWED_SHARE[kind] * FLASH_ATTENTION_4[arch][kind][variant.mask]
+    if not interior.polynomials:  # or else the next test counts it, at an equal share of them
+        assert interior.size / scores <= ALLOWED_SHARE[kind] * FLASH_ATTENTION_4[arch][kind][variant.mask]
     # The mask costs a select for each score, and no branch.
     assert edge.count_of("FSEL") + edge.count_of("SEL") >= scores
     assert edge.count_of("BRA") <= interior.count_of("BRA") + 2

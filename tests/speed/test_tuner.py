@@ -1,0 +1,160 @@
+"""Tuning tables, `config=`, and the search."""
+
+import json
+import os
+import random
+import time
+
+import pytest
+
+import warploom
+from scripts.tune_for_model import tune_arguments
+from tests.dropin.inputs import run_python
+from tests.kernels.cases import CAUSAL, PACKED, SHIFTED, WIDEST, WINDOW
+from warploom import Config, cli
+from warploom.interface import dispatch, tables
+from warploom.kernels import tuning
+from warploom.tuner import search, trials
+from warploom.tuner.trials import Outcome
+
+SPEC = CAUSAL.spec("forward", "sm90")
+# Spelt out as the first release wrote it: it must never be edited to pass.
+FORMAT_1 = """{"format": 1, "entries": [
+{"kernel": {"kind": "forward", "arch": "sm90", "qk_dim": 128, "v_dim": 128, "mask": "causal"},
+ "config": {"tile_q": 64, "tile_k": 48, "stages": 2, "polynomial": 0, "ctas": 1},
+ "how": "measured", "device": "NVIDIA H100", "length": 8192, "tflops": 600.0}
+]}"""
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """Where this process will look for the user's table."""
+
+    def forget():
+        tables._tables.cache_clear()
+        dispatch._spec.cache_clear()
+
+    monkeypatch.setenv("WARPLOOM_TUNING", str(tmp_path / "tuning.json"))
+    forget()
+    yield tmp_path / "tuning.json"
+    forget()
+
+
+def explained(arch="sm90", **options):
+    with warploom.emulate(arch):
+        return warploom.explain(*CAUSAL.case(8, 8)[:3], causal=True, **options)
+
+
+def test_dispatch_uses_a_table_and_config_overrides_it(table):
+    table.write_text(FORMAT_1)
+    assert "_64x48_" in explained().kernel
+    assert "_128x64_" in explained(config=Config(128, 64, 2)).kernel
+    chosen = explained(config=(None, Config(64, 64, 2)))
+    assert ("_64x48_" in chosen.kernel, "_64x64_" in chosen.backward_kernel) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (FORMAT_1[:99], "is damaged"),
+        ("[]", "is damaged"),
+        (FORMAT_1.replace("48", '"48"'), "is damaged"),
+        (FORMAT_1.replace('"format": 1', '"format": 2'), "has format 2"),
+    ],
+    ids=["cut", "list", "string", "later"],
+)
+def test_a_damaged_table_is_named_and_left_as_it_is(table, text, message):
+    table.write_text(text)
+    with pytest.warns(RuntimeWarning, match=f"{table} {message}"):
+        assert explained().kernel == SPEC.name
+    with pytest.raises(SystemExit, match=f"{table} {message}"):
+        cli.main(["tune", "--arch", "sm90"])
+    assert table.read_text() == text
+
+
+def test_an_illegal_configuration_is_refused(table):
+    table.write_text(FORMAT_1.replace("48", "50"))
+    with pytest.warns(RuntimeWarning, match="has an illegal"):
+        assert explained().kernel == SPEC.name
+    with pytest.raises(ValueError, match=r"config is Config\(tile_q=100"):
+        explained(config=Config(100, 64, 2))
+    with pytest.raises(TypeError, match=r"config must be a warploom\.Config"):
+        explained(config=(128, 64, 2))
+
+
+def test_the_shipped_table_is_legal_and_covers_both_architectures():
+    entries = tables.read(tables.SHIPPED)
+    assert len(entries) == 24
+    for entry in entries:
+        assert entry.config in tuning.legal_configs(SPEC._replace(**entry.kernel))
+
+
+def test_the_model_leaves_a_measured_entry(table, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    table.write_text(FORMAT_1)
+    assert cli.main(["tune", "--arch", "sm90", "--passes", "forward"]) == 0
+    assert "measured on NVIDIA H100" in capsys.readouterr().out
+    assert table.read_text() == FORMAT_1
+
+
+def test_the_list_starts_with_the_rules_choice(capsys):
+    assert cli.main(["tune", "--arch", "sm100", "--passes", "backward", "--list"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        f"  {each}" for each in (Config(128, 256, 1, ctas=2), Config(64, 128, 2), Config(128, 128, 2))
+    ]
+
+
+def unreliable_trial(spec, shape, device):
+    if spec.config.tile_k == 32:
+        time.sleep(600)
+    if spec.config.tile_k == 64:
+        os.abort()
+    return Outcome(rejected="spills 8 bytes") if spec.config.tile_k == 96 else Outcome(spec.config.tile_k)
+
+
+def test_a_search_survives_a_hang_and_a_crash_and_resumes(table):
+    configs = [Config(128, tile_k, 2) for tile_k in (48, 32, 64, 96, 80)]
+    jobs = [search.Job(SPEC, search.shape_for(SPEC, 8192), "cpu", "H200", configs)]
+    stopped = search.tune(jobs, table, 2, unreliable_trial)
+    first = [next(stopped)[2] for _ in range(4)]
+    stopped.close()
+    assert [each.rejected[:24] for each in first] == ["", "fails: there was no answ", "fails: the process ended", "spills 8 bytes"]
+    assert not table.exists()
+    resumed = [outcome for *_, outcome in search.tune(jobs, table, 60, lambda *_: Outcome(99))]
+    assert resumed == [*first, Outcome(99)]
+    assert tables.read(table) == [tables.Entry(tables.describe(SPEC), configs[4], "modelled", "H200", 8192, 99)]
+    assert not list(table.parent.glob("*.trials"))
+
+
+def test_a_wrong_or_spilling_candidate_is_rejected(monkeypatch):
+    spec = SHIFTED.spec("forward", "sm90")
+    monkeypatch.setattr(trials, "_BUDGET", 0.001)  # less than bf16 can give
+    assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected.startswith("is wrong by 0.2")
+    monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 24)})
+    assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected == "spills 24 bytes"
+
+
+def test_the_command_writes_a_table_that_a_new_process_uses(table, capsys):
+    assert cli.main(["tune", "--arch", "sm90", "--dims", "64", "--passes", "forward", "--most", "2"]) == 0
+    assert "[2/2]" in capsys.readouterr().out
+    (entry,) = json.loads(table.read_text())["entries"]
+    assert 300 < entry["tflops"] < 990
+    program = "from tests.kernels.cases import *; print(*CAUSAL.with_dim(64).spec('forward', 'sm90').config)"
+    assert list(map(int, run_python("-c", program).split())) == list(entry["config"].values())
+
+
+def test_a_models_shapes():
+    gemma = {"head_dim": 256, "sliding_window": 4096, "attn_logit_softcapping": 50.0, "max_position_embeddings": 8192}
+    wanted = "--dims 256 --length 8192 --masks causal window --layouts dense packed --features softcap"
+    assert tune_arguments({"text_config": gemma}) == wanted.split()
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("variant", [PACKED, WIDEST, WINDOW], ids=str)
+@pytest.mark.parametrize("draw", range(3))
+def test_a_sample_of_the_legal_configurations(machine, variant, draw):
+    generator = random.Random(draw)
+    pair = tuple(generator.choice(tuning.legal_configs(variant.spec(kind, machine.arch))) for kind in ("forward", "backward"))
+    lengths = ([200, 3], [300, 70]) if variant.ragged else (200, 300)
+    variant.case(*lengths, heads=1, config=pair).check(machine)
+    assert tuple(spec.config for spec in machine.specs) == pair
