@@ -35,7 +35,9 @@ def cpu_seconds(calls: Sequence[Callable[[], object]]) -> list[float]:
     return [end - start for start, end in itertools.pairwise(marks)]
 
 
-def passes_of(attend: Attend, work: Workload, tensors: list[Tensor]) -> dict[str, Callable[[], Sequence[Tensor]]]:
+def passes_of(
+    attend: Attend, work: Workload, tensors: list[Tensor]
+) -> dict[str, Callable[[], Sequence[Tensor]]]:
     *operands, d_out = tensors
     calls = {"forward": lambda: [attend(*operands)]}
     if "backward" in work.passes:
@@ -57,7 +59,9 @@ def measure(work: Workload, device: str, names: list[str]) -> list[Row]:
                 raise
             absent[name] = repr(error)[:200]
             continue
-        errors[name] = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(results, expected, strict=True)]).max())
+        errors[name] = float(
+            torch.stack([(a - b).norm() / b.norm() for a, b in zip(results, expected, strict=True)]).max()
+        )
         if errors[name] < (FP8_BUDGET if work.suite == "fp8" else BUDGET):
             timed[name] = calls
     rows = []
@@ -72,7 +76,10 @@ def measure(work: Workload, device: str, names: list[str]) -> list[Row]:
 
 def show(row: Row) -> None:
     rates = row["tflops"]
-    cells = [f"{rates[name]:.4g}" if name in rates else "wrong" if name in row["errors"] else "" for name in LIBRARIES]
+    cells = [
+        f"{rates[name]:.4g}" if name in rates else "wrong" if name in row["errors"] else ""
+        for name in LIBRARIES
+    ]
     best = max((rate for name, rate in rates.items() if name != "warploom"), default=None)
     ratio = f"{rates['warploom'] / best:.2f}" if best and "warploom" in rates else ""
     print(f"| {row['call']} | {row['length']} | {' | '.join(cells)} | {ratio} |", flush=True)
@@ -110,12 +117,18 @@ def main() -> int:
     arguments = parser.parse_args()
     if not (arguments.emulate or torch.cuda.is_available()):
         print("There is no GPU, so nothing is timed. Here is the comparison that needs none.\n", flush=True)
-        return subprocess.run([sys.executable, Path(__file__).with_name("compare.py")], check=False).returncode
+        return subprocess.run(
+            [sys.executable, Path(__file__).with_name("compare.py")], check=False
+        ).returncode
     os.environ["WARPLOOM_STRICT"] = "1"
     tiny = bool(arguments.emulate)
     device, names = ("cpu", ["warploom", "flash SDPA"]) if tiny else ("cuda", list(LIBRARIES))
     title = f"emulated {arguments.emulate}" if tiny else f"measured on {torch.cuda.get_device_name()}"
-    chosen = list(workloads(arguments.suites, arguments.dims, arguments.masks, [64] if tiny else arguments.lengths, tiny))
+    chosen = list(
+        workloads(
+            arguments.suites, arguments.dims, arguments.masks, [64] if tiny else arguments.lengths, tiny
+        )
+    )
 
     print(f"TFLOP/s, {title}\n\n| Call | Length | {' | '.join(LIBRARIES)} | Over the best peer |")
     print("|---" * (len(LIBRARIES) + 3) + "|")

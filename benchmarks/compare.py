@@ -32,12 +32,17 @@ Figures = dict[str, Any]
 
 
 def counted(launches: list[Launch], shape: Shape, batch: int, dim: int) -> Figures:
-    events = (event for launch in launches if launch.mma_flops for warp in launch.trace for event in warp.events)
+    events = (
+        event for launch in launches if launch.mma_flops for warp in launch.trace for event in warp.events
+    )
     accesses = [event for event in events if isinstance(event, SharedAccess)]
     return {
-        "issued over useful MMA work": sum(each.mma_flops for each in launches) / (batch * shape.useful_flops(dim, dim)),
+        "issued over useful MMA work": sum(each.mma_flops for each in launches)
+        / (batch * shape.useful_flops(dim, dim)),
         "global MB": sum(each.global_bytes_read + each.global_bytes_written for each in launches) / 1e6,
-        "bank conflicts, % of wavefronts": 100 * sum(x.conflicts for x in accesses) / sum(x.wavefronts for x in accesses),
+        "bank conflicts, % of wavefronts": 100
+        * sum(x.conflicts for x in accesses)
+        / sum(x.wavefronts for x in accesses),
         "launches": len(launches),
     }
 
@@ -68,12 +73,16 @@ def measure(name: str, arch: str, dims: list[int], timelines: Path | None) -> di
     library, tables = LIBRARIES[name](arch), {"dense": {}, "sparse": {}}
     for kind, dim, mask in itertools.product(PASSES, dims, ("full", "causal")):
         print(f"{name}, {arch}: {kind}, dim {dim}, {mask}", file=sys.stderr)
-        tables["dense"][f"{kind}, {dim}, {mask}"] = dense(library, Call(kind, dim, mask == "causal"), timelines)
+        tables["dense"][f"{kind}, {dim}, {mask}"] = dense(
+            library, Call(kind, dim, mask == "causal"), timelines
+        )
     for (label, (fields, batch, length)), kind in itertools.product(SPARSE.items(), PASSES):
         call = Call(kind, causal=True, **fields)
         library.prepare(call, batch, length)
         launches = library.run(call, batch, length, length)
-        tables["sparse"][f"{label}, {kind}"] = counted(launches, Shape(kind, length, True, call.left), batch, call.dim)
+        tables["sparse"][f"{label}, {kind}"] = counted(
+            launches, Shape(kind, length, True, call.left), batch, call.dim
+        )
     return tables
 
 
@@ -109,7 +118,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", nargs="+", choices=["sm90", "sm100"], default=["sm90", "sm100"])
     parser.add_argument("--dims", nargs="+", type=int, default=[64, 128, 256])
-    parser.add_argument("--timelines", type=Path, metavar="FOLDER", help="write modelled timelines for Perfetto")
+    parser.add_argument(
+        "--timelines", type=Path, metavar="FOLDER", help="write modelled timelines for Perfetto"
+    )
     parser.add_argument("--json", type=Path, help="write the figures here too")
     parser.add_argument("--only", choices=LIBRARIES, help="measure one library in this process, for --json")
     arguments = parser.parse_args()

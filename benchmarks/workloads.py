@@ -43,7 +43,9 @@ class Workload(NamedTuple):
         """Of the queries and the keys of each sequence."""
         batch = 1 if self.tiny else max(TOKENS // self.length, 1)
         if self.suite == "ragged":
-            others = torch.randint(1, self.length, (2 * batch - 1,), generator=torch.Generator().manual_seed(0))
+            others = torch.randint(
+                1, self.length, (2 * batch - 1,), generator=torch.Generator().manual_seed(0)
+            )
             return [(length, length) for length in (self.length, *others.tolist())]
         return [(1 if self.suite == "decode" else self.length, self.length)] * batch
 
@@ -62,8 +64,14 @@ class Workload(NamedTuple):
         """q, k, v and the output's gradient."""
         lengths, generator, made = self.lengths(), torch.Generator(device).manual_seed(0), []
         for side in 0, 1, 1, 0:
-            rows = (sum(x[side] for x in lengths),) if self.suite == "ragged" else (len(lengths), lengths[0][side])
-            x = torch.randn(*rows, self.heads // self.group**side, self.dim, generator=generator, device=device)
+            rows = (
+                (sum(x[side] for x in lengths),)
+                if self.suite == "ragged"
+                else (len(lengths), lengths[0][side])
+            )
+            x = torch.randn(
+                *rows, self.heads // self.group**side, self.dim, generator=generator, device=device
+            )
             made.append(x.to(torch.float8_e4m3fn if self.suite == "fp8" else torch.bfloat16))
         return made
 
@@ -72,7 +80,12 @@ class Workload(NamedTuple):
             return {}
         ends = itertools.accumulate((length for length, _ in self.lengths()), initial=0)
         offsets = torch.tensor(list(ends), dtype=torch.int32, device=device)
-        return {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": self.length, "max_seqlen_k": self.length}
+        return {
+            "cu_seqlens_q": offsets,
+            "cu_seqlens_k": offsets,
+            "max_seqlen_q": self.length,
+            "max_seqlen_k": self.length,
+        }
 
     def samples(self, results: list[Tensor]) -> list[Tensor]:
         """Of q, k, v and dO, or of O, dQ, dK and dV: the first sequence, and the first key head's group."""
@@ -84,16 +97,23 @@ class Workload(NamedTuple):
         *operands, d_out = self.samples(tensors)
         problem = make_problem(*operands, causal=self.causal, window_size=(self.left, None))
         out, lse = reference.attention(problem, True)
-        return [out, *(reference.backward(problem, out, lse, d_out, None)[:3] if len(self.passes) > 1 else ())]
+        return [
+            out,
+            *(reference.backward(problem, out, lse, d_out, None)[:3] if len(self.passes) > 1 else ()),
+        ]
 
 
-def workloads(suites: list[str], dims: list[int], masks: list[str], lengths: list[int], tiny: bool) -> Iterator[Workload]:
+def workloads(
+    suites: list[str], dims: list[int], masks: list[str], lengths: list[int], tiny: bool
+) -> Iterator[Workload]:
     for suite, dim in itertools.product(suites, dims):
         make = partial(Workload, suite, dim, tiny=tiny)
         if suite in ("dense", "fp8"):
             yield from (make(length, mask == "causal") for mask in masks for length in lengths)
         elif suite == "window":
-            yield from (make(length, left=left) for left in (127, 1023) for length in lengths if tiny or left < length)
+            yield from (
+                make(length, left=left) for left in (127, 1023) for length in lengths if tiny or left < length
+            )
         elif suite == "ragged":
             yield from map(make, sorted({64, *(length for length in lengths if length <= 2048)}))
         else:
@@ -129,7 +149,9 @@ def _sdpa(backend: SDPBackend, work: Workload, device: str) -> Attend:
 
     def attend(*operands: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(*(x.transpose(1, 2) for x in operands), **options).transpose(1, 2)
+            return scaled_dot_product_attention(*(x.transpose(1, 2) for x in operands), **options).transpose(
+                1, 2
+            )
 
     return attend
 

@@ -32,5 +32,7 @@ def test_quacks_gemm_on_hopper(tmp_path):
 
 def test_hopper_drops_products_14_bits_below_the_accumulator():
     ones = np.ones((1, 32), np.float32)
-    sums = [wgmma._narrow_sum(ones, ones, np.full((1, 1), 2.0**power, np.float32)).item() for power in (13, 14)]
+    sums = [
+        wgmma._narrow_sum(ones, ones, np.full((1, 1), 2.0**power, np.float32)).item() for power in (13, 14)
+    ]
     assert sums == [2**13 + 32, 2**14]

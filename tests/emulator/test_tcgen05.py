@@ -77,9 +77,7 @@ def tensors():
 ORDERED_BY_HARDWARE = {
     "as written": KERNEL,
     "a later MMA overwrites A": edit(KERNEL, "COMMIT:", f"@first {mma('%r20+16', '%rd0', 0)}"),
-    "a warp's own loads and stores": edit(
-        KERNEL, LOAD, f"{LOAD} {WAIT_LD} {STORE} {LOAD} {WAIT_ST}"
-    ),
+    "a warp's own loads and stores": edit(KERNEL, LOAD, f"{LOAD} {WAIT_LD} {STORE} {LOAD} {WAIT_ST}"),
 }
 
 

@@ -52,7 +52,8 @@ def test_shared_memory_can_bound_an_mma():
 
 
 @pytest.mark.parametrize(
-    ("stride", "size", "wavefronts", "conflicts"), [(4, 4, 1, 0), (0, 16, 1, 0), (16, 16, 4, 0), (8, 4, 2, 1), (128, 16, 32, 28)]
+    ("stride", "size", "wavefronts", "conflicts"),
+    [(4, 4, 1, 0), (0, 16, 1, 0), (16, 16, 4, 0), (8, 4, 2, 1), (128, 16, 32, 28)],
 )
 def test_bank_conflicts(stride, size, wavefronts, conflicts):
     assert trace.shared_access(np.arange(32) * stride, size, True)[:2] == (wavefronts, conflicts)
@@ -68,7 +69,9 @@ def test_a_timeline_has_a_track_for_each_warp_and_engine(arch, tmp_path):
     (launch,) = traced_forward(arch, 1, 128, 512)
     timeline = simulate(launch, CHIPS[arch])
     flops_each_cycle = 4096 if arch == "sm90" else 8192
-    assert timeline.share() * timeline.cycles * flops_each_cycle * np.prod(launch.cluster) == pytest.approx(launch.mma_flops)
+    assert timeline.share() * timeline.cycles * flops_each_cycle * np.prod(launch.cluster) == pytest.approx(
+        launch.mma_flops
+    )
     timeline.write(tmp_path / "timeline.json")
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     names = {each["args"]["name"] for each in events if each["ph"] == "M"}
@@ -84,7 +87,9 @@ def test_a_launch_without_a_trace_is_refused():
 @pytest.mark.wide
 def test_three_small_runs_predict_a_larger_one(arch):
     chip, tiles = CHIPS[arch], FULL.configs(arch)[0][:2]
-    predicted = attention.seconds(lambda *sizes: traced_forward(arch, *sizes), attention.Shape("forward", 2048), *tiles, chip)
+    predicted = attention.seconds(
+        lambda *sizes: traced_forward(arch, *sizes), attention.Shape("forward", 2048), *tiles, chip
+    )
     (launch,) = traced_forward(arch, 1, 2048, 2048)
     whole = simulate(launch, chip).cycles * np.prod(launch.cluster) / (chip.hertz * chip.sm_count)
     assert predicted == pytest.approx(whole, rel=0.03)

@@ -118,18 +118,27 @@ def test_a_search_survives_a_hang_and_a_crash_and_resumes(table):
     stopped = search.tune(jobs, table, 2, unreliable_trial)
     first = [next(stopped)[2] for _ in range(4)]
     stopped.close()
-    assert [each.rejected[:24] for each in first] == ["", "fails: there was no answ", "fails: the process ended", "spills 8 bytes"]
+    assert [each.rejected[:24] for each in first] == [
+        "",
+        "fails: there was no answ",
+        "fails: the process ended",
+        "spills 8 bytes",
+    ]
     assert not table.exists()
     resumed = [outcome for *_, outcome in search.tune(jobs, table, 60, lambda *_: Outcome(99))]
     assert resumed == [*first, Outcome(99)]
-    assert tables.read(table) == [tables.Entry(tables.describe(SPEC), configs[4], "modelled", "H200", 8192, 99)]
+    assert tables.read(table) == [
+        tables.Entry(tables.describe(SPEC), configs[4], "modelled", "H200", 8192, 99)
+    ]
     assert not list(table.parent.glob("*.trials"))
 
 
 def test_a_wrong_or_spilling_candidate_is_rejected(monkeypatch):
     spec = SHIFTED.spec("forward", "sm90")
     monkeypatch.setattr(trials, "_BUDGET", 0.001)  # less than bf16 can give
-    assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected.startswith("is wrong by 0.2")
+    assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected.startswith(
+        "is wrong by 0.2"
+    )
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 24)})
     assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected == "spills 24 bytes"
 
@@ -144,7 +153,12 @@ def test_the_command_writes_a_table_that_a_new_process_uses(table, capsys):
 
 
 def test_a_models_shapes():
-    gemma = {"head_dim": 256, "sliding_window": 4096, "attn_logit_softcapping": 50.0, "max_position_embeddings": 8192}
+    gemma = {
+        "head_dim": 256,
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "max_position_embeddings": 8192,
+    }
     wanted = "--dims 256 --length 8192 --masks causal window --layouts dense packed --features softcap"
     assert tune_arguments({"text_config": gemma}) == wanted.split()
 
@@ -154,7 +168,10 @@ def test_a_models_shapes():
 @pytest.mark.parametrize("draw", range(3))
 def test_a_sample_of_the_legal_configurations(machine, variant, draw):
     generator = random.Random(draw)
-    pair = tuple(generator.choice(tuning.legal_configs(variant.spec(kind, machine.arch))) for kind in ("forward", "backward"))
+    pair = tuple(
+        generator.choice(tuning.legal_configs(variant.spec(kind, machine.arch)))
+        for kind in ("forward", "backward")
+    )
     lengths = ([200, 3], [300, 70]) if variant.ragged else (200, 300)
     variant.case(*lengths, heads=1, config=pair).check(machine)
     assert tuple(spec.config for spec in machine.specs) == pair

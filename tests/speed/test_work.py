@@ -13,7 +13,9 @@ def waste(emulator, case, dim, batch, length, left=None):
     """Issued over useful MMA work, for each pass."""
     case.check(emulator)
     issued = [launch.mma_flops for launch in emulator.launches if launch.mma_flops]
-    useful = [batch * Shape(kind, length, True, left).useful_flops(dim, dim) for kind in ("forward", "backward")]
+    useful = [
+        batch * Shape(kind, length, True, left).useful_flops(dim, dim) for kind in ("forward", "backward")
+    ]
     return [a / b for a, b in zip(issued, useful, strict=True)]
 
 
@@ -33,7 +35,7 @@ def test_the_short_kernels_take_a_long_sequence_among_short_ones(machine):
 @pytest.mark.wide
 def test_the_gpu_benchmark_checks_times_and_draws_every_suite(tmp_path):
     files = tmp_path / "rows.json", tmp_path / "rows.png"
-    chosen = "--emulate sm90 --dims 64 --masks causal".split()
+    chosen = ["--emulate", "sm90", "--dims", "64", "--masks", "causal"]
     printed = run_python("benchmarks/attention_gpu.py", *chosen, "--json", files[0], "--plot", files[1])
     rows = json.loads(files[0].read_text())["rows"]
     assert len(rows) == printed.count("| 64 |") == 12
