@@ -108,7 +108,7 @@ def _scratch(spec: KernelSpec, problem: Problem) -> tuple[Tensor | None, ...]:
     blocks = q.shape[-2], _scratch_blocks(spec, problem.batch, q.shape)
     return (
         allocate((*blocks, spec.statistics * tile_q), torch.float32, q.device),
-        allocate((*blocks, tile_q * spec.qk_dim), torch.float32, q.device),
+        allocate((*blocks, 0 if spec.dq_apart else tile_q * spec.qk_dim), torch.float32, q.device),
         allocate(blocks, torch.int32, q.device) if spec.deterministic else None,
         allocate((*blocks, tile_q), torch.float32, q.device) if spec.corrects_dq else None,
         _plan(spec, problem, q, tile_q) if spec.ragged else None,

@@ -89,6 +89,11 @@ class KernelSpec(NamedTuple):
         return self.precise and not self.softcap
 
     @property
+    def dq_apart(self) -> bool:
+        """A pair has no room to make dQ beside dK and dV for the widest heads. A second kernel makes it."""
+        return self.kind == "backward" and self.config.ctas > 1 and self.qk_dim > 128
+
+    @property
     def statistics(self) -> int:
         """How many numbers the backward needs for each query row."""
         return 3 if self.precise else 2

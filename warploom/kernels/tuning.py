@@ -12,6 +12,7 @@ TENSOR_COLUMNS = 512
 CONVERTED_STAGES = 2
 _BOOKKEEPING_BYTES = 3072  # barriers, the tile slot, row statistics
 _ELEMENT_BYTES = 2
+_PAIRED_DIMS = (128, 128), (256, 256)  # of the backward
 _STAGES = range(1, 5)
 _POLYNOMIALS = range(0, 17, 2)
 
@@ -77,7 +78,7 @@ def _suits_blackwell_forward(spec: KernelSpec, config: Config) -> bool:
 
 def _suits_blackwell_backward(spec: KernelSpec, config: Config) -> bool:
     if config.ctas > 1:
-        return config[:3] == (128, 256, 1) and spec.qk_dim == spec.v_dim == 128 and not spec.precise
+        return config[:3] == (128, 256, 1) and (spec.qk_dim, spec.v_dim) in _PAIRED_DIMS and not spec.precise
     if config[:3] == (128, 128, 2):
         return max(spec.qk_dim, spec.v_dim) <= 128
     fixed = (

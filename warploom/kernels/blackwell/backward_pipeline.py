@@ -1,5 +1,6 @@
 """The buffers and channels of Blackwell's backward. backward.py draws its roles and its tensor memory."""
 
+import copy
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, cute
@@ -12,9 +13,9 @@ from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.gradients import Gradients
+from warploom.kernels.common.gradients import Gradients, Scratch
 from warploom.kernels.common.precise import make_row_sums
-from warploom.kernels.common.schedule import Tile, Work, query_blocks
+from warploom.kernels.common.schedule import Tile, Work, other_blocks, other_tile, own_tile
 from warploom.kernels.common.sums import Shares
 from warploom.kernels.common.tma import Mapped, Riders, Stream, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, select, warp_index
@@ -47,9 +48,17 @@ class Tiles(NamedTuple):
 
 
 class Shapes(Record):
+    """With a spec of the forward's kind, the kernel is *mirrored*: it holds queries and visits keys.
+
+    Then k and v stand for Q and dO, q and d_out for K and V, and dk for dQ.
+    """
+
     def __init__(self, spec: KernelSpec) -> None:
-        self.spec, (tile_q, tile_k, stages, _, ctas) = spec, spec.config
+        self.spec, self.mirrored = spec, spec.kind == "forward"
+        tile_q, tile_k, stages, ctas = other_tile(spec), own_tile(spec), spec.config.stages, spec.config.ctas
         self.paired, self.queries = ctas > 1, tile_q // GROUPS
+        self.one_at_a_time = spec.dq_apart or self.mirrored  # each sweep makes one gradient
+        self.exchanges = self.paired and not self.one_at_a_time
         k, v = (TileShape(LANES, dim, 64) for dim in (spec.qk_dim, spec.v_dim))
         q, d_out = (TileShape(tile_q // ctas, dim, 64) for dim in (spec.qk_dim, spec.v_dim))
         k_t, q_t = (TileShape(rows, spec.qk_dim // ctas, 64) for rows in (tile_k, tile_q))
@@ -72,8 +81,19 @@ class Shapes(Record):
         self.dv_column = self.dk_column + spec.qk_dim * together
         # Each warpgroup writes P over its own S: at the start, or in a pair at the outer end.
         self.between_weights = self.queries * 3 // 2 if self.paired else self.queries
-        if self.paired:
+        if self.exchanges:
             self.dq_column = self.queries // 2
+        if self.one_at_a_time:
+            self.sweeps, self.dk_column, self.dv_column = (
+                self.sweeps[: 2 - self.mirrored],
+                2 * tile_q,
+                2 * tile_q,
+            )
+
+    def has_buffer(self, name: str) -> bool:
+        if self.one_at_a_time:  # d_out_t takes the buffer of q_t, in a sweep of its own
+            return name not in ("k_t", "d_out_t")
+        return self.paired or not name.endswith("_t")
 
     @property
     def registers(self) -> tuple[int, int, int]:
@@ -82,7 +102,7 @@ class Shapes(Record):
 
     def statistics_layout(self) -> cute.Layout:
         """(row, statistic)."""
-        return cute.make_layout((self.spec.config.tile_q, self.spec.statistics))
+        return cute.make_layout((other_tile(self.spec), self.spec.statistics))
 
     def sums_layout(self) -> cute.Layout:
         """(row, column). A thread has a row, so with this order a warp stores 512 adjacent bytes at once."""
@@ -95,18 +115,23 @@ class Shapes(Record):
 
 
 class Tensors(NamedTuple):
-    sources: Tiles  # each is Mapped, or None if it has no buffer of its own
+    sources: Tiles  # each is Mapped, or None if it is not loaded that way
     dk: cute.Tensor
     dv: cute.Tensor
 
     @staticmethod
     def of(shapes: Shapes, call: Call, gradients: Gradients) -> "Tensors":
-        tensors = Tiles(call.k, call.v, call.k, call.q, gradients.d_out, gradients.d_out, call.q)
+        keys, queries = (call.k, call.v), (call.q, gradients.d_out)
+        (k, v), (q, d_out) = (queries, keys) if shapes.mirrored else (keys, queries)
         sources = [
-            Mapped.of(tensor, shape) if shapes.paired or not name.endswith("_t") else None
-            for name, tensor, shape in zip(Tiles._fields, tensors, shapes.tiles, strict=True)
+            Mapped.of(tensor, shape)
+            if shapes.has_buffer(name) or (name == "d_out_t" and shapes.spec.dq_apart)
+            else None
+            for name, tensor, shape in zip(
+                Tiles._fields, (k, v, k, q, d_out, d_out, q), shapes.tiles, strict=True
+            )
         ]
-        return Tensors(Tiles(*sources), gradients.dk, gradients.dv)
+        return Tensors(Tiles(*sources), gradients.dq if shapes.mirrored else gradients.dk, gradients.dv)
 
 
 class Exchange(Channel):
@@ -153,56 +178,66 @@ class Exchange(Channel):
 class Pipeline(Record):
     """What the roles share."""
 
-    def __init__(self, shapes: Shapes, tensors: Tensors, options: Options, work: Work) -> None:
-        self.spec, self.shapes, self.tensors, self.options = shapes.spec, shapes, tensors, options
+    def __init__(
+        self, shapes: Shapes, tensors: Tensors, scratch: Scratch, options: Options, work: Work
+    ) -> None:
+        self.spec, self.shapes, self.tensors = shapes.spec, shapes, tensors
+        self.scratch, self.options = scratch, options
         smem, spec, dtype = SmemAllocator(), shapes.spec, element_type(shapes.spec)
         self.cluster = cluster = Cluster(spec)
         self.first_key, warps = cluster.rank * LANES, GROUPS * tmem.WARPS
-        buffers = [
-            source and tma.allocate(smem, dtype, stages * shape.size)
-            for source, shape, stages in zip(tensors.sources, shapes.tiles, shapes.stages, strict=True)
-        ]
-        outgoing = LANES * shapes.d_scores.columns * shapes.paired
-        self.staged_d_scores = tma.allocate(smem, dtype, shapes.d_scores.size + outgoing)
-        layout = cute.make_layout((spec.statistics * spec.config.tile_q, _STATISTIC_STAGES))
+        buffers = {
+            name: tma.allocate(smem, dtype, stages * shape.size)
+            for name, shape, stages in zip(Tiles._fields, shapes.tiles, shapes.stages, strict=True)
+            if shapes.has_buffer(name)
+        }
+        self.channels: list[Any] = []
+        if not shapes.one_at_a_time:
+            self._prepare_for_dq(smem, warps)
+        layout = cute.make_layout((spec.statistics * other_tile(spec), _STATISTIC_STAGES))
         self.row_statistics = smem.allocate_tensor(Float32, layout, byte_alignment=16)
-        self.shares = Shares(smem, spec, spec.qk_dim // CHUNK, shapes.share_stages, tmem.WARPS, cluster.rank)
         self._make_streams(smem, buffers)
         self.statistics = Riders(smem, _STATISTIC_STAGES, warps)
         # S is released once P is in its place, and dP once dS is.
         self.scores, self.d_scores, self.results = (cluster.from_mmas(smem, 1, warps) for _ in range(3))
-        self.dq, self.drained = cluster.from_mmas(smem, 1, tmem.WARPS), cluster.from_mmas(smem, 1, 0)
-        self.row_sums = make_row_sums(spec, smem, self.staged_d_scores, shapes.d_scores, 1, warps)
-        self.tiles = cluster.scheduler(smem, work, WARPS - 1)
+        self.drained = cluster.from_mmas(smem, 1, consumer_warps=0)
+        idle = (tmem.WARPS + 1) * shapes.one_at_a_time  # the warps that would collect dQ and add it up
+        self.tiles = cluster.scheduler(smem, work, WARPS - 1 - idle)
         self.memory = tmem.Allocation(smem, cluster)
-        self.channels: list[Any] = [
-            *self.of_keys,
-            *self.of_queries,
-            self.statistics,
-            self.shares,
-            self.row_sums,
-            self.tiles,
-        ]
-        self.channels += [self.scores, self.d_scores, self.results, self.dq, self.drained]
-        if shapes.paired:
+        self.channels += [self.statistics, self.scores, self.d_scores, self.results, self.drained, self.tiles]
+
+    def _prepare_for_dq(self, smem: Any, warps: int) -> None:
+        spec, shapes, cluster = self.spec, self.shapes, self.cluster
+        outgoing = LANES * shapes.d_scores.columns * shapes.exchanges
+        self.staged_d_scores = tma.allocate(smem, element_type(spec), shapes.d_scores.size + outgoing)
+        self.shares = Shares(smem, spec, spec.qk_dim // CHUNK, shapes.share_stages, tmem.WARPS, cluster.rank)
+        self.dq = cluster.from_mmas(smem, 1, tmem.WARPS)
+        self.row_sums = make_row_sums(spec, smem, self.staged_d_scores, shapes.d_scores, 1, warps)
+        self.channels += [self.shares, self.dq, self.row_sums]
+        if shapes.exchanges:
             self.exchange = Exchange(smem, self.staged_d_scores, shapes.d_scores, cluster)
             self.scores_read = cluster.to_mmas(smem, 1, warps)
             self.channels += [self.exchange, self.scores_read]
 
-    def _make_streams(self, smem: Any, buffers: list[cute.Pointer]) -> None:
+    def _make_streams(self, smem: Any, buffers: dict[str, cute.Pointer]) -> None:
         shapes, streams = self.shapes, {}
-        for name, source, shape, buffer, stages in zip(
-            Tiles._fields, self.tensors.sources, shapes.tiles, buffers, shapes.stages, strict=True
-        ):
-            if source:
-                stream = Stream(smem, source, shape, buffer, stages, consumer_warps=1, scrub=self.spec.ragged)
-                part = {"columns": shape.columns} if name.endswith("_t") else {"rows": shape.rows}
-                streams[name] = self.cluster.share(stream, **part)
+        for name, buffer in buffers.items():
+            source, shape, stages = (
+                getattr(x, name) for x in (self.tensors.sources, shapes.tiles, shapes.stages)
+            )
+            stream = Stream(smem, source, shape, buffer, stages, consumer_warps=1, scrub=self.spec.ragged)
+            part = {"columns": shape.columns} if name.endswith("_t") else {"rows": shape.rows}
+            streams[name] = self.cluster.share(stream, **part)
         self.k, self.v, self.k_t, self.q, self.d_out, self.d_out_t, self.q_t = (
             streams.get(name, streams[name.removesuffix("_t")]) for name in Tiles._fields
         )
-        self.of_keys = tuple(stream for name, stream in streams.items() if name[0] in "kv")
-        self.of_queries = tuple(stream for name, stream in streams.items() if name[0] not in "kv")
+        self.channels += streams.values()
+        self.held = tuple(stream for name, stream in streams.items() if name[0] in "kv")
+        self.sweeps = [tuple(each for each in streams.values() if each not in self.held)] * len(shapes.sweeps)
+        if self.spec.dq_apart:
+            self.d_out_t = copy.copy(self.q_t)  # the same ring and cursor
+            self.d_out_t.source = self.tensors.sources.d_out_t
+            self.sweeps[1] = self.q, self.d_out_t
 
     def steps(self, tile: Tile) -> Int32:
-        return query_blocks(self.spec, self.options, tile).count * self.tiles.work.group
+        return other_blocks(self.spec, self.options, tile).count * self.tiles.work.other_heads(self.spec)

@@ -8,14 +8,15 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward_pipeline import GROUPS, Pipeline, Sweep
-from warploom.kernels.blackwell.tmem import CHUNK
+from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common.call import VECTOR, batch_entry, element_type
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.gradients import block_of
+from warploom.kernels.common.mask import Blocks, apply_mask
 from warploom.kernels.common.results import clear_if
-from warploom.kernels.common.schedule import Tile, query_blocks, visit_query_blocks
-from warploom.kernels.common.softmax import DELTA, Logits
-from warploom.kernels.common.tracing import Record, quotient
+from warploom.kernels.common.schedule import Tile, other_blocks, other_tile, visit_query_blocks
+from warploom.kernels.common.softmax import DELTA, SHIFT, Logits
+from warploom.kernels.common.tracing import Record, pin, quotient, variables
 
 
 class Differentiator(Record):
@@ -24,8 +25,9 @@ class Differentiator(Record):
     def __init__(self, pipe: Pipeline, group: Int32) -> None:
         self.pipe, self.group, self.lanes = pipe, group, pipe.memory.own_lanes()
         self.first_query, self.logits = group * pipe.shapes.queries, Logits(pipe.spec, pipe.options)
-        corner = (pipe.exchange.first_row(group), 0) if pipe.shapes.paired else (0, self.first_query)
-        self.stager = mma.Stager(pipe.staged_d_scores, pipe.shapes.d_scores, *corner)
+        if not pipe.shapes.one_at_a_time:
+            corner = (pipe.exchange.first_row(group), 0) if pipe.shapes.paired else (0, self.first_query)
+            self.stager = mma.Stager(pipe.staged_d_scores, pipe.shapes.d_scores, *corner)
 
     @cute.jit
     def run(self) -> None:
@@ -36,15 +38,10 @@ class Differentiator(Record):
             tile = pipe.tiles.next()
 
     def differentiate_tile(self, tile: Tile) -> None:
-        pipe, shapes, blocks = (
-            self.pipe,
-            self.pipe.shapes,
-            query_blocks(self.pipe.spec, self.pipe.options, tile),
-        )
+        pipe, shapes = self.pipe, self.pipe.shapes
+        blocks = other_blocks(pipe.spec, pipe.options, tile)
         for makes in shapes.sweeps:
-            visit_query_blocks(
-                blocks, tile, pipe.tiles.work.group, self.logits, partial(self.step, tile, makes)
-            )
+            self.visit(blocks, tile, partial(self.step, tile, makes))
             unused = (blocks.count == 0) | (tile.first_row + pipe.first_key + tmem.own_lane() >= tile.length)
             tmem.wait(pipe.results)
             if makes.dv:
@@ -56,12 +53,16 @@ class Differentiator(Record):
             tmem.finish_loads()
             tmem.release(pipe.results)
 
+    def visit(self, blocks: Blocks, tile: Tile, step: Any) -> None:
+        visit_query_blocks(blocks, tile, self.pipe.tiles.work.group, self.logits, step)
+
+    def chunks(self) -> list[Fragment]:
+        firsts = range(0, self.pipe.shapes.queries, CHUNK)
+        return [tmem.row(CHUNK, self.pipe.first_key, self.first_query + first) for first in firsts]
+
     def step(self, tile: Tile, makes: Sweep, block: Int32, slope: Float32 | None, masked: bool) -> None:
         pipe, dtype, address = self.pipe, element_type(self.pipe.spec), self.lanes + self.first_query
-        chunks = [
-            tmem.row(CHUNK, pipe.first_key, self.first_query + first)
-            for first in range(0, pipe.shapes.queries, CHUNK)
-        ]
+        chunks = self.chunks()
         pipe.statistics.wait()
         tmem.wait(pipe.scores)
         tmem.load(address, *chunks)
@@ -69,7 +70,7 @@ class Differentiator(Record):
             tmem.before_signal()
             pipe.scores_read.publish()
         for index, weights in enumerate(chunks):
-            capped = self.weigh(tile, weights, index, block * pipe.spec.config.tile_q, slope, masked)
+            capped = self.weigh(tile, weights, index, block, slope, masked)
             if pipe.spec.softcap:
                 weights = self.differentiate_cap(weights, capped)
             if makes.dv:
@@ -87,12 +88,13 @@ class Differentiator(Record):
         tile: Tile,
         scores: Fragment,
         index: int,
-        first_query: Int32,
+        block: Int32,
         slope: Float32 | None,
         masked: bool,
     ) -> Fragment:
         """From S to P. Returns the scores as the softcap left them."""
         spec, capped = self.pipe.spec, tmem.row(CHUNK)
+        first_query = block * other_tile(spec)
         self.logits.cap(scores)
         capped.values.store(scores.values.load())
         self.logits.bias(scores, slope, tile.corner_distance(spec, first_query))
@@ -123,11 +125,7 @@ class Differentiator(Record):
         tmem.wait(pipe.d_scores)
         rounded = []
         for index, weights in enumerate(chunks):
-            d_scores = tmem.row(CHUNK)
-            tmem.load(address + index * CHUNK, d_scores)
-            self.logits.subtract_columns(d_scores, self.read_statistic(DELTA, index))
-            self.logits.multiply(d_scores, weights)
-            rounded.append(d_scores.rounded(element_type(pipe.spec)))
+            rounded.append(self.d_scores_of(weights, index).rounded(element_type(pipe.spec)))
             tmem.store(address + index * CHUNK // 2, rounded[-1])
         if not pipe.shapes.paired:
             self.stage(rounded)
@@ -139,6 +137,13 @@ class Differentiator(Record):
             cute.arch.sync_warp()
             pipe.exchange.send(self.group)
         pipe.row_sums.publish()
+
+    def d_scores_of(self, weights: Fragment, index: int) -> Fragment:
+        d_scores = tmem.row(CHUNK)
+        tmem.load(self.lanes + self.pipe.shapes.dp_column + self.first_query + index * CHUNK, d_scores)
+        self.logits.subtract_columns(d_scores, self.read_statistic(DELTA, index))
+        self.logits.multiply(d_scores, weights)
+        return d_scores
 
     def stage(self, chunks: list[cute.Tensor]) -> None:
         for index, chunk in enumerate(chunks):
@@ -172,3 +177,75 @@ class Differentiator(Record):
                 if (place.rows > 0) & (first + vector * VECTOR < target.shape[1]):
                     far = cute.local_tile(row, (VECTOR,), (quotient(first, VECTOR) + vector,))
                     cute.autovec_copy(vectors[None, vector], far)
+
+
+class _OneAtATime(Differentiator):
+    """S is free as soon as it is read. What the sweep's MMA needs, dS or P, goes to the columns of dP."""
+
+    def step(self, tile: Tile, makes: Sweep, block: Int32, slope: Float32 | None, masked: bool) -> None:
+        pipe, chunks, address = self.pipe, self.chunks(), self.lanes + self.first_query
+        if not pipe.shapes.mirrored:
+            pipe.statistics.wait()
+        tmem.wait(pipe.scores)
+        tmem.load(address, *chunks)
+        tmem.release(pipe.scores)
+        if pipe.spec.softcap:  # so that each tanh is used up at once
+            tmem.wait(pipe.d_scores)
+        capped = [
+            self.weigh(tile, weights, index, block, slope, masked) for index, weights in enumerate(chunks)
+        ]
+        if not pipe.spec.softcap:
+            for weights in chunks:
+                pin(weights.values)
+            tmem.wait(pipe.d_scores)
+        for index, weights in enumerate(chunks):
+            if makes.dk and pipe.spec.softcap:
+                self.logits.differentiate_cap(weights, capped[index])
+            factors = self.d_scores_of(weights, index) if makes.dk else weights
+            tmem.store(
+                address + pipe.shapes.dp_column + index * CHUNK // 2, factors.rounded(element_type(pipe.spec))
+            )
+        tmem.finish_stores()
+        tmem.release(pipe.d_scores)
+        if not pipe.shapes.mirrored:
+            pipe.statistics.release()
+
+
+class _Mirrored(_OneAtATime):
+    """A thread has a query, and so keeps its statistics for the whole tile."""
+
+    def __init__(self, pipe: Pipeline, group: Int32) -> None:
+        super().__init__(pipe, group)
+        self._statistics = variables(Float32, 2, 0.0)
+
+    def visit(self, blocks: Blocks, tile: Tile, step: Any) -> None:
+        self._fetch_statistics(tile)
+        visit_query_blocks(blocks, tile._replace(other_head=tile.head), 1, self.logits, step)
+
+    @cute.jit
+    def _fetch_statistics(self, tile: Tile) -> None:
+        pipe, first_row = self.pipe, tile.first_row + self.pipe.first_key
+        if first_row < tile.length:
+            first = pipe.scratch.first_block(
+                pipe.spec.ragged, LANES, tile.sequence, tile.start, tile.sequence + 1
+            )
+            block = block_of(
+                pipe.scratch.statistics,
+                tile.head,
+                first + quotient(first_row, LANES),
+                pipe.shapes.statistics_layout(),
+            )
+            self._statistics[SHIFT], self._statistics[DELTA] = (
+                block[tmem.own_lane(), SHIFT],
+                block[tmem.own_lane(), DELTA],
+            )
+
+    def read_statistic(self, which: int, index: int) -> cute.Tensor:
+        return variables(Float32, CHUNK, self._statistics[which])
+
+
+def differentiate(pipe: Pipeline, group: Int32) -> None:
+    shapes = pipe.shapes
+    (_Mirrored if shapes.mirrored else _OneAtATime if shapes.one_at_a_time else Differentiator)(
+        pipe, group
+    ).run()

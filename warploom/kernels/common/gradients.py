@@ -60,15 +60,17 @@ class Scratch(NamedTuple):
     row_sums: cute.Tensor | None  # how far each row of the rounded dS is from the sum that it should have
     blocks_per_entry: Int32  # of q's batch axis; 0 if q is packed
 
-    def first_block(self, spec: KernelSpec, sequence: Int32, start: Int32, ordinal: Int32) -> Int32:
+    def first_block(self, ragged: bool, rows: int, sequence: Int32, start: Int32, ordinal: Int32) -> Int32:
         dense = sequence * self.blocks_per_entry
-        if not spec.ragged:
+        if not ragged:
             return dense
         # One block more for each sequence leaves room for its partial block.
-        return select(self.blocks_per_entry == 0, quotient(start, spec.config.tile_q) + ordinal, dense)
+        return select(self.blocks_per_entry == 0, quotient(start, rows) + ordinal, dense)
 
     def first_block_of(self, spec: KernelSpec, tile: Tile) -> Int32:
-        return self.first_block(spec, tile.sequence, tile.other_start, tile.sequence + 1)
+        return self.first_block(
+            spec.ragged, spec.config.tile_q, tile.sequence, tile.other_start, tile.sequence + 1
+        )
 
 
 def block_of(tensor: cute.Tensor, head: Int32, block: Int32, layout: Any) -> cute.Tensor:
@@ -93,7 +95,9 @@ class _QueryBlock(Record):
         self.entry, self.start = batch_entry(q.shape[3], entry.sequence), entry.start + first_row
         self.length, self.span = entry.length - first_row, entry.span - first_row
         self.sequence, self.first_key = entry.sequence, entry.other_start
-        self.scratch_block = scratch.first_block(spec, entry.sequence, entry.start, entry.ordinal) + block
+        self.scratch_block = block + scratch.first_block(
+            spec.ragged, spec.config.tile_q, entry.sequence, entry.start, entry.ordinal
+        )
 
     def vectors(self, tensor: cute.Tensor, row: Int32) -> cute.Tensor:
         """A row as (8, dim / 8)."""
@@ -181,7 +185,9 @@ def prepare(
             _write_statistics(shapes, block, call, gradients, scratch, row, product)
         sums = block_of(scratch.sums, block.head, block.scratch_block, cute.make_layout(tile_q * spec.qk_dim))
         zeros, vectors = variables(Float32, FLOATS, 0.0), cute.zipped_divide(sums, cute.make_layout(FLOATS))
-        for first in cutlass.range_constexpr(0, cute.size(vectors, mode=[1]), _THREADS):
+        for first in cutlass.range_constexpr(
+            0, 0 if spec.dq_apart else cute.size(vectors, mode=[1]), _THREADS
+        ):
             cute.autovec_copy(zeros, vectors[None, first + thread])
         if cutlass.const_expr(spec.deterministic):
             if thread == 0:
@@ -260,7 +266,8 @@ def surround(
     shape = {"grid": [blocks * call.q.shape[2], 1, 1], "block": [_THREADS, 1, 1], "stream": stream}
     prepare(shapes, call, gradients, scratch, query_plan).launch(**shape)
     yield
-    finish(shapes, call, gradients.dq, scratch, query_plan).launch(**shape)
+    if not spec.dq_apart:
+        finish(shapes, call, gradients.dq, scratch, query_plan).launch(**shape)
 
 
 def blocks_per_entry(spec: KernelSpec, call: Call) -> Int32:

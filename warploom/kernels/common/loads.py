@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Constexpr, cute
+from cutlass import Int32, cute
 
 from warploom.kernels.common.call import Options, Serving
 from warploom.kernels.common.gradients import Scratch, block_of
 from warploom.kernels.common.results import signed_scale
-from warploom.kernels.common.schedule import Scheduler, key_blocks, query_blocks
-from warploom.kernels.common.tma import Rider, Stream
+from warploom.kernels.common.schedule import Scheduler, key_blocks, other_blocks, other_tile
+from warploom.kernels.common.tma import Place, Rider, Stream
 
 
 @cute.jit
@@ -44,25 +44,36 @@ def load_backward(
     tiles: Scheduler,
     options: Options,
     scratch: Scratch,
-    of_keys: Sequence[Stream],
-    of_queries: Sequence[Stream],
-    statistics: cute.Tensor,
-    sweeps: Constexpr = 1,
+    held: Sequence[Stream],
+    sweeps: Sequence[Sequence[Stream]],
+    statistics: cute.Tensor | None,
 ) -> None:
-    """A query block's statistics ride on its first stream. A tile goes through its blocks `sweeps` times."""
-    spec, group = tiles.spec, tiles.work.group
+    """A tile loads `held` once, and each sweep's streams for each block. Statistics ride on the first."""
+    spec = tiles.spec
     tile = tiles.next()
     while tile.exists:
-        for index in cutlass.range_constexpr(len(of_keys)):
-            of_keys[index].load(tile.own_place())
-        blocks, first_block = query_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
-        for _ in cutlass.range(sweeps, unroll=1):
-            for head in cutlass.range(tile.other_head, tile.other_head + group, unroll=1):
+        for index in cutlass.range_constexpr(len(held)):
+            held[index].load(tile.own_place())
+        blocks, first_block = other_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
+        for index in cutlass.range_constexpr(len(sweeps)):
+            for head in cutlass.range(
+                tile.other_head, tile.other_head + tiles.work.other_heads(spec), unroll=1
+            ):
                 for step in cutlass.range(blocks.count, unroll=1):
                     block = blocks.end - 1 - step
-                    place = tile.other_place(block * spec.config.tile_q, head)
-                    layout = cute.make_layout(spec.statistics * spec.config.tile_q)
-                    rider = Rider(block_of(scratch.statistics, head, first_block + block, layout), statistics)
-                    for index in cutlass.range_constexpr(len(of_queries)):
-                        of_queries[index].load(place, rider if index == 0 else None)
+                    rider = _statistics_rider(scratch, head, first_block + block, statistics)
+                    _load_each(sweeps[index], tile.other_place(block * other_tile(spec), head), rider)
         tile = tiles.next()
+
+
+def _statistics_rider(
+    scratch: Scratch, head: Int32, block: Int32, stages: cute.Tensor | None
+) -> Rider | None:
+    if stages is None:
+        return None
+    return Rider(block_of(scratch.statistics, head, block, cute.make_layout(stages.shape[0])), stages)
+
+
+def _load_each(streams: Sequence[Stream], place: Place, rider: Rider | None) -> None:
+    for index, stream in enumerate(streams):
+        stream.load(place, rider if index == 0 else None)

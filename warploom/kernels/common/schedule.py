@@ -42,6 +42,10 @@ class Work(NamedTuple):
             heads, group = (quotient(count, spec.pack) * splits for count in (heads, group))
         return Work(call.batch, heads, group, own.shape[0], other.shape[0], plan, splits)
 
+    def other_heads(self, spec: KernelSpec) -> Int32:
+        """How many of the other side's heads a tile meets."""
+        return 1 if spec.kind == "forward" else self.group
+
     def grid(self, spec: KernelSpec, sm_count: Int32) -> list[Any]:
         blocks = (
             cute.size(self.plan) if spec.ragged else self.batch * ceil_quotient(self.rows, own_tile(spec))
@@ -102,6 +106,10 @@ def key_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
 
 def own_tile(spec: KernelSpec) -> int:
     return spec.positions if spec.kind == "forward" else spec.config.tile_k
+
+
+def other_tile(spec: KernelSpec) -> int:
+    return spec.config.tile_k if spec.kind == "forward" else spec.config.tile_q
 
 
 def section_heads(spec: KernelSpec, other_length: Integer, group: Integer) -> Integer:
@@ -212,6 +220,10 @@ def query_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
     """Every role walks these downwards. Then a key tile runs just behind the one whose turn comes before."""
     tile_q, tile_k = spec.config.tile_q, spec.config.tile_k
     return tile.band(spec, options).blocks(tile.first_row, tile_k, tile_q, hide_spare_rows=True)
+
+
+def other_blocks(spec: KernelSpec, options: Options, tile: Tile) -> Blocks:
+    return (key_blocks if spec.kind == "forward" else query_blocks)(spec, options, tile)
 
 
 @cute.jit

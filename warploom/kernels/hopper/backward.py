@@ -352,7 +352,7 @@ def backward(shapes: Constexpr, tensors: Tensors, scratch: Scratch, options: Opt
         cute.arch.setmaxregister_decrease(_SERVE_REGISTERS)
         if warp == _LOAD_WARP:
             load_backward(
-                pipe.tiles, options, scratch, (pipe.k, pipe.v), (pipe.q, pipe.d_out), pipe.statistics
+                pipe.tiles, options, scratch, (pipe.k, pipe.v), ((pipe.q, pipe.d_out),), pipe.statistics
             )
         if warp == _SCHEDULE_WARP:
             pipe.tiles.run()
