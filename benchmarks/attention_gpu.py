@@ -1,6 +1,6 @@
 """Time warploom on a GPU, in turn with FlashAttention-4 and 3 where installed, and cuDNN and flash SDPA.
 
-Without a GPU it runs compare.py. With `--emulate` it runs tiny shapes on the CPU, which only tests this script.
+Without a GPU it runs compare.py. With `--emulate` it runs tiny shapes on the CPU, only to test this script.
 """
 
 import argparse

@@ -57,7 +57,8 @@ def dense(library: Any, call: Call, timelines: Path | None) -> Figures:
     seconds = attention.seconds(probe, shape, *library.prepare(call), chip)
     main = next(each for each in runs[-1] if each.mma_flops)
     if timelines:
-        name = f"{type(library).__name__}-{library.arch}-{call.kind}-{call.dim}-{'causal' if call.causal else 'full'}"
+        mask = "causal" if call.causal else "full"
+        name = f"{type(library).__name__}-{library.arch}-{call.kind}-{call.dim}-{mask}"
         simulation.simulate(main, chip).write(timelines / f"{name.lower()}.json")
     loop = sass.softmax_loops(main.cubin)[0]
     return {

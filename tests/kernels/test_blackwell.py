@@ -81,7 +81,7 @@ def test_every_pair_of_dims_fits_in_tensor_and_shared_memory():
                 assert shapes.out_column(shapes.halves) <= tuning.TENSOR_COLUMNS
                 continue
             assert max(shapes.dk_column + qk_dim, shapes.dv_column + v_dim) <= tuning.TENSOR_COLUMNS
-            own = shapes.tiles._fields if shapes.paired else ("k", "v", "q", "d_out")
+            own = filter(shapes.has_buffer, shapes.tiles._fields)
             streams = sum(getattr(shapes.stages, name) * getattr(shapes.tiles, name).size for name in own)
             shares = 2 * shapes.share_stages * shapes.spec.config.tile_q * shapes.share_columns
-            assert tuning.fits(streams + shapes.d_scores.size + shares)
+            assert tuning.fits(streams + (0 if shapes.one_at_a_time else shapes.d_scores.size + shares))

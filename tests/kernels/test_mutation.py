@@ -8,9 +8,10 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+from torch import bfloat16
 
 import warploom
-from tests.kernels.cases import PACKED, WIDEST
+from tests.kernels.cases import PACKED, WIDEST, Variant
 from tests.kernels.mutants import mutants_of, running, with_every_mutant
 from warploom.emulator import EmulatorError, Unsupported
 from warploom.emulator.ptx import without_drifting_lines
@@ -22,26 +23,28 @@ SAMPLE = 10  # for each pass
 ATTEMPTS = [("late", 1), ("random", 2), ("early", 1)]
 # Ragged kernels have all the synchronisation of dense ones, and more. The widest heads reuse buffers.
 SUBJECTS = [(variant, kind) for variant in (PACKED, WIDEST) for kind in ("forward", "backward")]
+# On Blackwell both of those backwards are for pairs. This one is for a lone CTA, in two sweeps.
+LONE = Variant(bfloat16, 192, 192, "causal", bottom_right=True, ragged=True), "backward"
 
-# The mutants that change nothing, because another instruction does the same job. For each architecture and
-# mutant: how many of that description survive in PACKED and in WIDEST.
+# The mutants that change nothing, because another instruction does the same job.
 SURVIVORS = {
     "sm90": {
         # Every product starts with a fence, wherever the compiler puts the writes of its registers. In this
         # PTX none lies between the fence for Q K' and the product with V, in either loop. And under a causal
         # mask, the masked loop never takes the second turn that would reuse the scores' registers.
-        "delete wgmma.fence.sync.aligned in forward.step": (3, 3),
+        "delete wgmma.fence.sync.aligned in forward.Attention.step",
         # Likewise, in both loops: dP follows the fence for S, and dQ and dK follow the fence for dV.
-        "delete wgmma.fence.sync.aligned in backward.step": (4, 4),
-        "delete wgmma.fence.sync.aligned in backward.start_share": (2, 4),
+        "delete wgmma.fence.sync.aligned in backward.KeyGradients.step",
+        "delete wgmma.fence.sync.aligned in backward.KeyGradients.start_share",
         # If dO has as many stages as Q, nothing waits for dV alone, and it joins the next group.
-        "delete wgmma.commit_group.sync.aligned in backward.step": (2, 0),
+        "delete wgmma.commit_group.sync.aligned in backward.KeyGradients.step",
         # The store of dV joins the group of dK's.
-        "delete cp.async.bulk.commit_group in backward.store": (1, 1),
+        "delete cp.async.bulk.commit_group in backward.KeyGradients.store",
         # The loader clears K's spare rows and then V's. The MMAs wait for both, so V's pair covers K too.
-        "delete fence.proxy.async.shared::cta in backward.load": (1, 1),
-        "delete bar.warp.sync in backward.load": (1, 1),
+        "delete fence.proxy.async.shared::cta in loads.load_backward",
+        "delete bar.warp.sync in loads.load_backward",
     },
+    "sm100": set(),
 }
 
 
@@ -54,11 +57,6 @@ class Subject:
         ptx = without_drifting_lines(binary.ptx)
         self.mutants = mutants_of(ptx)
         self.binary = binary._replace(ptx=with_every_mutant(ptx, self.mutants))
-        names = set(map(str, self.mutants))
-        column = [PACKED, WIDEST].index(variant)
-        self.explained = Counter(
-            {name: row[column] for name, row in SURVIVORS[arch].items() if name in names}
-        )
         tile_q, tile_k, stages, *_ = variant.configs(arch)[kind == "backward"]
         # Whole and partial tiles, edges and an interior, and rings of buffers that wrap around.
         if kind == "forward":
@@ -110,18 +108,18 @@ class Subject:
 def test_a_sample_of_the_mutants(arch, kind):
     subject = Subject(arch, PACKED, kind)
     assert (
-        subject.survivors(random.Random(0).sample(range(len(subject.mutants)), SAMPLE)) <= subject.explained
+        set(subject.survivors(random.Random(0).sample(range(len(subject.mutants)), SAMPLE)))
+        <= SURVIVORS[arch]
     )
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("variant", "kind"), SUBJECTS, ids=str)
-def test_every_mutant(arch, variant, kind):
-    subject = Subject(arch, variant, kind)
-    assert subject.survivors(range(len(subject.mutants))) == subject.explained
-
-
-def test_the_explained_survivors_are_few(arch):
-    subjects = [Subject(arch, variant, kind) for variant, kind in SUBJECTS]
-    survivors, mutants = sum(x.explained.total() for x in subjects), sum(len(x.mutants) for x in subjects)
-    assert 1 - survivors / mutants >= REQUIRED_SHARE
+def test_every_mutant(arch):
+    total, survivors = 0, Counter()
+    for variant, kind in [*SUBJECTS, *[LONE] * (arch == "sm100")]:
+        subject = Subject(arch, variant, kind)
+        survivors += subject.survivors(range(len(subject.mutants)))
+        total += len(subject.mutants)
+    print(f"\n{arch}: {total - survivors.total()} of {total} mutants are caught")
+    assert set(survivors) == SURVIVORS[arch]
+    assert survivors.total() <= (1 - REQUIRED_SHARE) * total

@@ -18,7 +18,8 @@ HOPPER = CHIPS["sm90"]
 EX2, FMA = range(2)
 STATEMENTS = ptx.parse(
     """.version 8.0 .target sm_90a .address_size 64
-    .visible .entry kernel() { .reg .f32 %f<2>; ex2.approx.ftz.f32 %f0, %f1; fma.rn.f32 %f0, %f1, %f1, %f1; ret; }"""
+    .visible .entry kernel() { .reg .f32 %f<2>;
+    ex2.approx.ftz.f32 %f0, %f1; fma.rn.f32 %f0, %f1, %f1, %f1; ret; }"""
 )["kernel"].statements
 # TFLOP/s at dim 128 with no mask: cudnn-frontend's benchmarks on H200, and flash-attention's own on B200.
 PUBLISHED = {"sm90": {"forward": 750, "backward": 641}, "sm100": {"forward": 1535, "backward": 1360}}

@@ -20,14 +20,15 @@ P is computed under the dK, dQ and dP of the block before; dS under dV and the n
     a pair, 256| S (128)      | dP, dS or P (128)| dK, dV or dQ (256)                    |
     wider      | S, P (64) | dP, dS (64) | dQ (128)      | dK, and then dV (256)          |
 
-The widest heads take two *sweeps* over the blocks, one for dK and dQ and one for dV. A dQ that is wider than
+Wider heads take two *sweeps* over the blocks, one for dK and dQ and one for dV. A dQ that is wider than
 its columns goes in pieces.
 
 At dim 128 a pair of CTAs can share a tile of 256 keys. Each then makes dQ for half of the queries, which
-halves the traffic to the sums. At dim 256 a pair makes one gradient at a time: dK and dV in two sweeps, and dQ
-in a second, mirrored launch. That is eight MMAs for five, but all at the full rate, and it needs no sums.
+halves the traffic to the sums. At dim 256 a pair makes one gradient at a time: dK and dV in two sweeps, and
+dQ in a second, mirrored launch. That is eight MMAs for five, but all at the full rate, and with no sums.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,7 @@ from warploom.kernels.blackwell.cluster import LEADER, Relay, launch_shape
 from warploom.kernels.blackwell.differentiate import differentiate
 from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.gradients import Gradients, Scratch, surround
-from warploom.kernels.common.loads import load_backward
+from warploom.kernels.common.loads import Lagging, load_backward
 from warploom.kernels.common.plan import plan_forward
 from warploom.kernels.common.schedule import Work
 from warploom.kernels.common.sums import add_to_sums
@@ -54,17 +55,23 @@ _MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _SUM_WARP = range(4)
 _LAUNCH_REGISTERS = 128
 
 
+def in_order(pipe: Pipeline, streams: Sequence[Any]) -> tuple[Any, ...]:
+    """A pair's last stream meets dS, a block behind the others."""
+    return (streams[0], Lagging(streams[-1]), *streams[1:-1]) if pipe.shapes.paired else tuple(streams)
+
+
 def load(pipe: Pipeline) -> None:
-    if pipe.shapes.mirrored:
-        load_backward(pipe.tiles, pipe.options, pipe.scratch, pipe.held, pipe.sweeps, None)
-    else:
-        sweeps = [(pipe.statistics, *streams) for streams in pipe.sweeps]
-        load_backward(pipe.tiles, pipe.options, pipe.scratch, pipe.held, sweeps, pipe.row_statistics)
+    sweeps, statistics = [in_order(pipe, streams) for streams in pipe.sweeps], None
+    if not pipe.shapes.mirrored:
+        sweeps, statistics = [(pipe.statistics, *streams) for streams in sweeps], pipe.row_statistics
+    load_backward(pipe.tiles, pipe.options, pipe.scratch, pipe.held, sweeps, statistics)
 
 
 def relay(pipe: Pipeline) -> None:
     held, *sweeps = (tuple(map(Relay, streams)) for streams in (pipe.held, *pipe.sweeps))
-    load_backward(pipe.tiles, pipe.options, pipe.scratch, held, sweeps, None)
+    load_backward(
+        pipe.tiles, pipe.options, pipe.scratch, held, [in_order(pipe, each) for each in sweeps], None
+    )
 
 
 class Collector(Record):

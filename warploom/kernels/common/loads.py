@@ -10,6 +10,7 @@ from warploom.kernels.common.gradients import Scratch, block_of
 from warploom.kernels.common.results import signed_scale
 from warploom.kernels.common.schedule import Scheduler, key_blocks, other_blocks, other_tile
 from warploom.kernels.common.tma import Place, Rider, Stream
+from warploom.kernels.common.tracing import Record, at_caller, elements, variables
 
 
 @cute.jit
@@ -39,6 +40,28 @@ def load_forward(
         tile = tiles.next()
 
 
+class Lagging(Record):
+    """A stream that loads each block a step late, so that its loader waits for buffers as they come free."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._owed = (
+            stream,
+            variables(Int32, 4, -1),
+        )  # a place, whose head is -1 if there is none
+
+    @at_caller
+    def load(self, place: Place, rider: None) -> None:
+        self.catch_up()
+        for field in range(4):
+            self._owed[field] = place[field]
+
+    @cute.jit
+    def catch_up(self) -> None:
+        if self._owed[1] >= 0:
+            self._stream.load(Place(*elements(self._owed)))
+        self._owed[1] = Int32(-1)
+
+
 @cute.jit
 def load_backward(
     tiles: Scheduler,
@@ -63,6 +86,7 @@ def load_backward(
                     block = blocks.end - 1 - step
                     rider = _statistics_rider(scratch, head, first_block + block, statistics)
                     _load_each(sweeps[index], tile.other_place(block * other_tile(spec), head), rider)
+            _catch_up(sweeps[index])
         tile = tiles.next()
 
 
@@ -77,3 +101,9 @@ def _statistics_rider(
 def _load_each(streams: Sequence[Stream], place: Place, rider: Rider | None) -> None:
     for index, stream in enumerate(streams):
         stream.load(place, rider if index == 0 else None)
+
+
+def _catch_up(streams: Sequence[Stream]) -> None:
+    for stream in streams:
+        if isinstance(stream, Lagging):
+            stream.catch_up()
