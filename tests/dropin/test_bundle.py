@@ -7,6 +7,7 @@ import platform
 import signal
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import warploom
 from tests.dropin.inputs import run_python
 from tests.dropin.test_devices import DENSE, PACKED
 from tests.kernels.cases import SHARED
+from tests.serving.caches import FP8, Step
 from warploom import cli
 from warploom.commands import precompile
 from warploom.interface import bundle, dispatch, targets
@@ -146,6 +148,7 @@ def test_precompile_builds_what_calls_ask_for_and_only_once(arch, compiled, caps
         f"precompile --arch {arch} --jobs 1 --dims 32 64 64/128 96 128 192/128 256 --dtypes bfloat16 float16"
     )
     text += " --masks full causal window --features softcap alibi top-left unusual-scale deterministic"
+    text += " short"
     assert command(text) == 0
     built = compiled()
     assert f"[{len(built)}/{len(built)}]" in capsys.readouterr().out
@@ -243,7 +246,11 @@ def test_the_convention_changes_with_the_kernels_arguments(monkeypatch):
     )
     DENSE._replace(mask="full").case(40, 50).attend()
     PACKED._replace(alibi=True, softcap=True, deterministic=True).case([9, 31], [50, 0], sinks=True).attend()
-    assert (bundle.CONVENTION, plan_ints(most_blocks(100, 3, 16)), calls) == (1, 96, ["?"])
+    DENSE._replace(precise=True).case(40, 40).attend()
+    step = Step.normal(1, [40, 7], cache=FP8)
+    step.attend(*step.paged(16), num_splits=2)
+    assert (bundle.CONVENTION, plan_ints(most_blocks(100, 3, 16))) == (1, 96)
+    assert calls == Path(__file__).with_name("convention_1.txt").read_text().splitlines()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from warploom.interface import targets
 
 REQUIRED_SHARE = 0.95
 SAMPLE = 10  # for each pass
-# Each is a schedule and a number of SMs. Most mutants fall to the first.
+# Each is a schedule and a number of clusters. Most mutants fall to the first.
 ATTEMPTS = [("late", 1), ("random", 2), ("early", 1)]
 # Ragged kernels have all the synchronisation of dense ones, and more. The widest heads reuse buffers.
 SUBJECTS = [(variant, kind) for variant in (PACKED, WIDEST) for kind in ("forward", "backward")]
@@ -57,12 +57,12 @@ class Subject:
         ptx = without_drifting_lines(binary.ptx)
         self.mutants = mutants_of(ptx)
         self.binary = binary._replace(ptx=with_every_mutant(ptx, self.mutants))
-        tile_q, tile_k, stages, *_ = variant.configs(arch)[kind == "backward"]
+        tile_q, tile_k, stages, _, self.ctas = variant.configs(arch)[kind == "backward"]
         # Whole and partial tiles, edges and an interior, and rings of buffers that wrap around.
         if kind == "forward":
             len_q, len_k = tile_q + 1, (stages + 1) * tile_k + 2
         else:
-            len_q, len_k = tile_k + stages * tile_q, tile_k + 2
+            len_q, len_k = tile_k + stages * tile_q + 1, tile_k + 2
         if variant.bottom_right:
             len_k = max(len_k, len_q + 2)
         else:
@@ -78,7 +78,11 @@ class Subject:
             mock.patch.object(targets, "compiled", return_value=self.binary),
             running(number),
             warploom.emulate(
-                self.arch, schedule=schedule, sm_count=sm_count, seed=attempt, deterministic=deterministic
+                self.arch,
+                schedule=schedule,
+                sm_count=sm_count * self.ctas,
+                seed=attempt,
+                deterministic=deterministic,
             ),
         ):
             if self.kind == "forward":

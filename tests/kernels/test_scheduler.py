@@ -92,7 +92,7 @@ def check_plan(emulator, rows, batch, lengths):
         torch.zeros(*(() if f"cu_seqlens_{side}" in lengths else (batch,)), rows, 1, NARROW.dim).half()
         for side in "qk"
     )
-    plan, tile = plan_of(emulator, q, k, lengths), NARROW.configs(emulator.arch)[0].tile_q
+    plan, tile = plan_of(emulator, q, k, lengths), emulator.specs[0].config.tile_q
     entries = sorted(set(plan), key=lambda entry: entry.first_entry)
     assert plan == [entry for entry in entries for _ in range(-(-entry.span // tile))]
     assert all(plan.index(entry) == entry.first_entry for entry in entries)

@@ -112,4 +112,4 @@ def _in_child(child: Child, trial: Callable[[], Outcome]) -> Outcome:
     try:
         return child.call(trial)
     except Failure as failure:
-        return Outcome(rejected=f"fails: {failure}")
+        return Outcome(rejected=f"fails: {failure.args[-1]}")

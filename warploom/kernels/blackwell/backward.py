@@ -120,9 +120,10 @@ class Collector(Record):
 
 
 def _set_registers(count: int) -> None:
-    (cute.arch.setmaxregister_increase if count > _LAUNCH_REGISTERS else cute.arch.setmaxregister_decrease)(
-        count
-    )
+    if count > _LAUNCH_REGISTERS:
+        cute.arch.setmaxregister_increase(count)
+    else:
+        cute.arch.setmaxregister_decrease(count)
 
 
 @cute.kernel

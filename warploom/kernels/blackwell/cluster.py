@@ -9,7 +9,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from warploom.kernels.common.channel import Channel, initialise_together
+from warploom.kernels.common.channel import Channel, initialise_barriers
 from warploom.kernels.common.schedule import Scheduler, Work
 from warploom.kernels.common.tma import Place, Stream
 from warploom.kernels.common.tracing import Record, at_caller, quotient
@@ -132,8 +132,16 @@ class Cluster(Record):
 
     @at_caller
     def initialise(self, *parts: Any) -> None:
-        initialise_together(*parts)
-        self.meet()
+        initialise_barriers(parts)
+        self.synchronise()
+
+    @at_caller
+    def synchronise(self) -> None:
+        """For every warp."""
+        if self.paired:
+            self.meet()
+        else:
+            cute.arch.sync_threads()
 
     @at_caller
     def meet(self) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cutlass
 from cutlass import Float32, Int32, cute
 
 from warploom.kernels.blackwell.cluster import Cluster
@@ -78,10 +77,7 @@ class Allocation(Record):
     @cute.jit
     def free(self, owner: Any) -> None:
         """For every warp, after the `before_signal` that follows its last use."""
-        if cutlass.const_expr(self._cluster.paired):
-            self._cluster.meet()  # nor may a CTA exit while its partner can reach it
-        else:
-            cute.arch.sync_threads()
+        self._cluster.synchronise()  # nor may a CTA exit while its partner can reach it
         if owner:
             after_signal()
             _ptx(f"tcgen05.dealloc.{self._group}.sync.aligned.b32 {{$r0}}, {TENSOR_COLUMNS};", self.base())

@@ -139,7 +139,7 @@ class NamedBarrier(Record):
 
 
 @cute.jit
-def _initialise(parts: tuple[Any, ...]) -> None:
+def initialise_barriers(parts: tuple[Any, ...]) -> None:
     if cute.arch.thread_idx()[0] == 0:
         for part in parts:
             part.initialise()
@@ -148,5 +148,5 @@ def _initialise(parts: tuple[Any, ...]) -> None:
 
 def initialise_together(*parts: Any) -> None:
     """Set up the barriers of these channels, for every warp of the CTA."""
-    _initialise(parts)
+    initialise_barriers(parts)
     cute.arch.sync_threads()
