@@ -17,7 +17,7 @@ from warploom.emulator import Device
 from warploom.emulator.barriers import MBarrier
 from warploom.emulator.launch import Launch
 from warploom.interface import dispatch
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec
 from warploom.timing.chips import CHIPS

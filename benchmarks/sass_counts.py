@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from warploom.interface import dispatch, targets
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 from warploom.native import cubin, sass
 
 OFFSETS = torch.tensor([0, 1], dtype=torch.int32)

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import warploom
 from warploom.interface import reference
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 
 SUITES = "dense", "gqa", "window", "ragged", "decode", "fp8"
 TOKENS, WIDTH = 32768, 2048  # in a batch, and of all heads together

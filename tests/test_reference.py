@@ -13,7 +13,7 @@ import warploom
 from tests import oracle
 from tests.tracing import Trace, assert_identical, ints
 from warploom.interface import reference
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 from warploom.interface.reference import fused, schedule
 
 FUSED_OP = "_scaled_dot_product_flash_attention_for_cpu"

@@ -10,7 +10,7 @@ from tests import oracle
 from tests.test_reference import attend, hide_lengths, operands
 from tests.tracing import assert_identical, ints
 from warploom.interface import reference
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PACKED = {"cu_seqlens_q": ints(1, 140, 140, 150), "cu_seqlens_k": ints(0, 90, 95, 170)}

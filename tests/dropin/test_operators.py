@@ -14,7 +14,7 @@ from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leav
 from tests.serving.caches import Step
 from tests.tracing import CAPTURES_OF_ANY_SIZE, Trace, assert_identical, capture, export, ints
 from warploom.interface import ops, provider
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 
 aten = torch.ops.aten
 

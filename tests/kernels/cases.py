@@ -14,7 +14,7 @@ import warploom
 from tests import oracle
 from tests.tracing import assert_identical, ints
 from warploom.interface import dispatch
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 
 # Relative L2 error against float64.
 OUT_BUDGET = {bfloat16: 0.005, float16: 0.001}

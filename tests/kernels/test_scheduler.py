@@ -14,7 +14,7 @@ from tests.kernels.narrow import Narrow
 from tests.tracing import ints
 from warploom.emulator import Device
 from warploom.interface import launch
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 from warploom.interface.reference.sequences import locate
 from warploom.kernels.common.plan import Entry
 from warploom.kernels.common.schedule import order, section_heads

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from warploom.interface import dispatch, targets
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 from warploom.interface.problem import Problem
 from warploom.kernels import tuning
 from warploom.kernels.spec import KernelSpec

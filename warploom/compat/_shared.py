@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface.checks import Window, check_count, check_like, check_tensor
+from warploom.interface.arguments import Window
+from warploom.interface.checks import check_count, check_like, check_tensor
 from warploom.interface.layouts import deliver
 from warploom.interface.merge import merge_attention
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from warploom.compat._shared import refuse, window
 from warploom.interface import attention, kvcache, padding
-from warploom.interface.checks import Window, check_indices, check_tensor
+from warploom.interface.arguments import Window
+from warploom.interface.checks import check_indices, check_tensor
 
 __all__ = [
     "flash_attn_func",

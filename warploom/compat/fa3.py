@@ -7,7 +7,8 @@ from torch import Tensor
 
 from warploom.compat._shared import combine, refuse, splits, window
 from warploom.interface import attention, kvcache
-from warploom.interface.checks import Window, check_hint
+from warploom.interface.arguments import Window
+from warploom.interface.checks import check_hint
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from warploom.compat._shared import refuse, window
 from warploom.interface import attention
-from warploom.interface.checks import Window
+from warploom.interface.arguments import Window
 
 __all__ = ["cutlass_blackwell_fmha_func"]
 

@@ -6,16 +6,9 @@ import torch
 from torch import Tensor
 
 from warploom.interface import dispatch, launch, ops, reference
+from warploom.interface.arguments import Tiling, Window, make_problem, problem_for
 from warploom.interface.autograd import KernelAttention, wants_determinism
-from warploom.interface.checks import (
-    Tiling,
-    Window,
-    check_buffer,
-    check_flag,
-    check_hint,
-    make_problem,
-    problem_for,
-)
+from warploom.interface.checks import check_buffer, check_flag, check_hint
 from warploom.interface.conditions import is_traced
 from warploom.interface.dropout import check_dropout, with_dropout
 from warploom.interface.layouts import deliver

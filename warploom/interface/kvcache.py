@@ -7,10 +7,9 @@ from torch import Tensor
 
 from warploom.interface import dispatch
 from warploom.interface.append import Rotary, append, check_new, check_rotary, locate_tokens
+from warploom.interface.arguments import Tiling, Window, make_problem
 from warploom.interface.attention import attend, check_out
 from warploom.interface.checks import (
-    Tiling,
-    Window,
     check_count,
     check_flag,
     check_indices,
@@ -18,7 +17,6 @@ from warploom.interface.checks import (
     check_no_gradient,
     check_tensor,
     checks_values,
-    make_problem,
 )
 from warploom.interface.conditions import is_traced
 from warploom.interface.problem import Lengths

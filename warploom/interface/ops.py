@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from warploom.interface import dispatch, launch, reference
+from warploom.interface.arguments import check_upstream, make_problem
 from warploom.interface.autograd import wants_determinism
-from warploom.interface.checks import check_like, check_upstream, make_problem
+from warploom.interface.checks import check_like
 from warploom.interface.dropout import check_dropout
 from warploom.interface.problem import Dropout, Problem
 from warploom.interface.reference.passes import without_autocast

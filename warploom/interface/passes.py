@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from warploom.interface import dispatch, launch, ops, reference
+from warploom.interface.arguments import check_upstream, problem_for
 from warploom.interface.autograd import wants_determinism
-from warploom.interface.checks import check_buffer, check_flag, check_upstream, problem_for
+from warploom.interface.checks import check_buffer, check_flag
 from warploom.interface.conditions import is_traced
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warploom.interface.checks import (
-    check_count,
-    check_dtype,
-    check_lengths,
-    check_no_gradient,
-    check_tensor,
-)
+from warploom.interface.checks import check_count, check_dtype, check_lengths, check_no_gradient, check_tensor
 from warploom.interface.conditions import known
 from warploom.interface.problem import FP8_DTYPES
 from warploom.interface.reference.sequences import spans_of

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from warploom.interface.checks import check_count, check_flag, make_problem
+from warploom.interface.arguments import make_problem
+from warploom.interface.checks import check_count, check_flag
 from warploom.interface.merge import merge_attention
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
 

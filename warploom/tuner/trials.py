@@ -10,7 +10,7 @@ from torch import Tensor
 import warploom
 from warploom.emulator.launch import Launch
 from warploom.interface import dispatch, targets
-from warploom.interface.checks import make_problem
+from warploom.interface.arguments import make_problem
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin
 from warploom.timing import attention
