@@ -20,7 +20,16 @@ from warploom.native import gpu
 ROOT = Path(__file__).resolve().parents[1]
 MOST_BYTES = 60_000_000
 # What warploom imports beyond the requirements of torch, numpy and pytest.
-LIBRARIES = ["apache-tvm-ffi", "markdown-it-py", "mdurl", "ml_dtypes", "platformdirs", "pyelftools", "rich"]
+LIBRARIES = [
+    "apache-tvm-ffi",
+    "cloudpickle",
+    "markdown-it-py",
+    "mdurl",
+    "ml_dtypes",
+    "platformdirs",
+    "pyelftools",
+    "rich",
+]
 DEVICE_CHECKS = ["tests/dropin/test_devices.py"]
 KERNEL_CHECKS = [
     f"tests/kernels/test_{name}.py" for name in ("matrix", "values", "memory", "sizes", "determinism")

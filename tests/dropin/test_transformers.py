@@ -52,7 +52,8 @@ def smollm():
 @pytest.mark.parametrize("case", CASES)
 @torch.no_grad()
 def test_smollm(smollm, case):
-    CASES[case](smollm)
+    """In fp32 this model's own rounding is as large as the budget. In float64, eager's padding gives NaN."""
+    CASES[case](smollm.to(torch.float32 if "padd" in case else torch.float64))
 
 
 @pytest.mark.wide
