@@ -61,7 +61,7 @@ class Shapes(Record):
         self.inputs = self.q, self.k, self.v = InputShapes.of(spec)
         self.out = TileShape(LANES, *[tma.panel_width(spec.v_dim)] * 2)
         self.halves = self.q.rows // LANES
-        self.head = config.tile_k - CHUNK  # the keys whose product with V starts while the last are weighed
+        self.head = max(config.tile_k - CHUNK, CHUNK)  # keys that meet V while the last are still weighed
         self.depth = _SLOTS // self.halves  # slots for each half
         self.first_converter, self.converters = (2 + self.halves) * tmem.WARPS, tmem.WARPS * spec.widens_v
         self.warps = self.first_converter + self.converters
