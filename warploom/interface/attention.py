@@ -135,7 +135,8 @@ def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tens
         check_flag("deterministic", deterministic),
         check_flag("return_lse", return_lse),
     )
-    check_out(problem, buffer)
+    if buffer is not None:
+        check_out(problem, buffer)
     lse: Tensor | None
     if is_traced(problem.q):
         out, lse = ops.forward(problem, deterministic)
@@ -145,15 +146,14 @@ def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tens
         out, lse = KernelAttention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
     else:
         out, lse, *_ = launch.forward(problem, target, buffer)
-    out = deliver(out, buffer)
+    out = out if buffer is None else deliver(out, buffer)
     return (out, lse) if return_lse else out
 
 
-def check_out(problem: Problem, buffer: Tensor | None) -> None:
-    if buffer is not None:
-        check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
-        if problem.needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
-            raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
+def check_out(problem: Problem, buffer: Tensor) -> None:
+    check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
+    if problem.needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
+        raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
 
 
 class Explanation(NamedTuple):

@@ -15,7 +15,8 @@ from warploom.kernels.spec import FP8, Config, KernelSpec, Mask, Pass
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
 PAGE_STEP = 16
-_FP8_DIM_STEP, _FP8_PADDING = 16, 64
+_DIM_STEPS = {dtype: 16 // dtype.itemsize for dtype in _DTYPES}  # TMA moves 16 bytes at a time
+_FP8_PADDING = 64
 _MOST_PACKED = 64
 # Small tiles suit a narrow window, and short sequences if there are enough of them for their time to matter.
 NARROW_WINDOW, SHORT_ROWS, SHORT_BATCH = 512, 64, 16
@@ -55,24 +56,28 @@ def fall_back(reason: str, target: Target | None) -> None:
 
 def is_empty(problem: Problem) -> bool:
     """There is no score to compute, and a tensor map cannot describe an empty tensor."""
-    return not (problem.batch and problem.q.numel() and problem.k.numel() and problem.key_rows)
+    table = problem.page_table
+    return not (
+        problem.batch and problem.q.numel() and problem.k.numel() and (table is None or table.numel())
+    )
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why no kernel takes the problem."""
-    q, k, v = problem.q, problem.k, problem.v
     if problem.dropout:
         return NO_DROPOUT
-    if k.dtype not in _DTYPES:
-        return f"k is {k.dtype}, and the kernels take bfloat16, float16 and float8_e4m3fn"
-    q_shape, v_shape, step = q.shape, v.shape, _FP8_DIM_STEP if problem.fp8 else tuning.HEAD_DIM_STEP
+    if (step := _DIM_STEPS.get(problem.k.dtype)) is None:
+        return f"k is {problem.k.dtype}, and the kernels take bfloat16, float16 and float8_e4m3fn"
+    (*_, rows, heads, qk_dim), (*_, key_rows, _, v_dim) = problem.q.shape, problem.v.shape
     most = tuning.MAX_HEAD_DIM
-    for name, dim in ("q", q_shape[-1]), ("v", v_shape[-1]):
-        if dim % step or dim > most:
-            return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {most}"
-    if problem.page_table is not None and problem.page_table.shape[1] > 1 and v_shape[1] % PAGE_STEP:
-        return f"k has pages of {v_shape[1]} rows, and the kernels take multiples of {PAGE_STEP}"
-    if q_shape[-3] > MAX_ROWS or problem.key_rows > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
+    if qk_dim % step or v_dim % step or qk_dim > most or v_dim > most:
+        name, dim = ("q", qk_dim) if qk_dim % step or qk_dim > most else ("v", v_dim)
+        return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {most}"
+    if problem.page_table is not None:
+        if problem.page_table.shape[1] > 1 and key_rows % PAGE_STEP:
+            return f"k has pages of {key_rows} rows, and the kernels take multiples of {PAGE_STEP}"
+        key_rows = problem.key_rows
+    if rows > MAX_ROWS or key_rows > MAX_ROWS or problem.batch * heads > _MAX_TILES:
         return "q or k has more than 2^29 rows, or the batch has more than 2^30 heads in all"
     if abs(problem.scale) > _LARGEST_FACTOR:
         return "softmax_scale is so large that the logits could overflow fp32"
@@ -100,16 +105,9 @@ def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = 
     alibi, softcap = problem.alibi_slopes is not None, problem.softcap > 0
     has_offset = problem.bottom_right and (mask != "full" or alibi) and (ragged or q_shape[1] != v_shape[1])
     prescale = not (softcap or alibi or _SMALLEST_FACTOR < problem.scale <= _LARGEST_FUSED_SCALE)
-    flags = (
-        has_offset,
-        ragged,
-        softcap,
-        alibi,
-        prescale,
-        deterministic,
-        problem.precise,
-        not serving and _is_short(problem, mask, q_shape, v_shape),
-    )
+    may_be_short = not serving and (mask == "window" or problem.batch >= SHORT_BATCH)
+    short = may_be_short and _is_short(problem, mask, q_shape, v_shape)
+    flags = has_offset, ragged, softcap, alibi, prescale, deterministic, problem.precise, short
     spec = _spec(kind, arch, problem.q.dtype, q_shape[-1], v_shape[-1], mask, flags)
     return _for_serving(spec, problem) if serving else spec
 
@@ -122,7 +120,7 @@ def _is_short(problem: Problem, mask: Mask, q_shape: torch.Size, v_shape: torch.
             and problem.left + problem.right < NARROW_WINDOW
         )
     rows = SHORT_ROWS * problem.batch
-    return problem.batch >= SHORT_BATCH and q_shape[:-2].numel() <= rows and v_shape[:-2].numel() <= rows
+    return q_shape[:-2].numel() <= rows and v_shape[:-2].numel() <= rows
 
 
 def _for_serving(spec: KernelSpec, problem: Problem) -> KernelSpec:

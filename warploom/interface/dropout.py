@@ -19,7 +19,7 @@ def check_dropout(dropout_p: float) -> float:
 
 def with_dropout(problem: Problem, dropout_p: float) -> Problem:
     """The seed comes from the device's generator, which checkpointing and CUDA graphs know how to replay."""
-    p = check_dropout(dropout_p)
+    p = dropout_p if type(dropout_p) is float and not dropout_p else check_dropout(dropout_p)
     if p == 0:
         return problem
     return problem._replace(dropout=Dropout(p, torch.randint(_WORDS, (2,), device=problem.q.device)))

@@ -109,7 +109,8 @@ def flash_attn_with_kvcache(
 
     # A call that is going to fail must do so before it writes.
     check_flag("return_lse", return_lse)
-    check_out(problem, out)
+    if out is not None:
+        check_out(problem, out)
     if not is_traced(q) and (target := dispatch.route(problem)):
         dispatch.spec_for("forward", problem, target.arch)
     if rotary:

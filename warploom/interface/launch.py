@@ -33,10 +33,10 @@ def forward(
 
     A precise forward also returns what its backward needs: out's residual, and the state of each row.
     """
-    q, spec = problem.q, spec_for("forward", problem, target.arch)
-    out = writable(buffer, problem.out_shape, problem.out_dtype, q.device, (q, problem.k, problem.v))
-    if lse is None or any(overlap(lse, x) for x in (q, problem.k, problem.v, out)):
-        lse = allocate(problem.lse_shape, torch.float32, q.device)
+    q, spec, device = problem.q, spec_for("forward", problem, target.arch), problem.q.device
+    out = writable(buffer, problem.out_shape, problem.out_dtype, device, problem[:3])
+    if lse is None or any(overlap(lse, x) for x in (*problem[:3], out)):
+        lse = allocate(problem.lse_shape, torch.float32, device)
     precision: tuple[Tensor, ...] = ()
     if spec.precise:
         row_state = allocate((len(ROW_STATE), *_by_head(lse).shape), torch.float32, q.device)
@@ -131,7 +131,8 @@ def _call(
     if spec.ragged:
         absent = _absent(device, torch.int32, 1)
         lengths = [absent if x is None else x for x in problem.q_lengths + problem.k_lengths]
-    everything = q.shape[1] + problem.key_rows
+    left, right = problem.left, problem.right
+    everything = q.shape[1] + (k.shape[1] if problem.page_table is None else problem.key_rows)
     return (
         q,
         k,
@@ -141,8 +142,8 @@ def _call(
         *lengths,
         problem.scale,
         problem.softcap,
-        everything if problem.left is None else min(problem.left, everything),
-        everything if problem.right is None else min(problem.right, everything),
+        everything if left is None or left > everything else left,
+        everything if right is None or right > everything else right,
         None if slopes is None else slopes.float(),
         _absent(device, torch.float32, 1) if sink is None else sink.float().contiguous(),
         problem.batch,
