@@ -21,6 +21,7 @@ def test_flash_attention_4_on_blackwell(dim):
     assert oracle.relative_error(result["out"], oracle.attention(q, k, v, causal=True)[0]) < 0.04
 
 
+@pytest.mark.wide
 def test_quacks_gemm_on_hopper(tmp_path):
     a, b = normal((130, 256), (136, 256), dtype=FP8)
     torch.save((a, b), tmp_path / "exchange.pt")

@@ -26,6 +26,9 @@ SUBJECTS = [(variant, kind) for variant in (PACKED, WIDEST) for kind in ("forwar
 # On Blackwell both of those backwards are for pairs. This one is for a lone CTA, in two sweeps.
 LONE = Variant(bfloat16, 192, 192, "causal", bottom_right=True, ragged=True), "backward"
 
+_RELEASE = "fence.release.sync_restrict::shared::cta.cluster"
+_COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
+_TILE_END = "differentiate.Differentiator.differentiate_tile"
 # The mutants that change nothing, because another instruction does the same job.
 SURVIVORS = {
     "sm90": {
@@ -44,7 +47,25 @@ SURVIVORS = {
         "delete fence.proxy.async.shared::cta in loads.load_backward",
         "delete bar.warp.sync in loads.load_backward",
     },
-    "sm100": set(),
+    "sm100": {
+        # As on Hopper: the last scrub of the tiles that are held covers the others. So does the last relay.
+        "delete fence.proxy.async.shared::cta in loads.load_backward",
+        "delete bar.warp.sync in loads.load_backward",
+        f"delete {_RELEASE} in loads.load_backward",
+        f"delete {_RELEASE} in loads.load_forward",
+        # The mailbox is free when the first tile is sent.
+        "skip mbarrier.try_wait.parity.acquire.cluster.shared.b64 in cluster._PairScheduler._send",
+        # Before an MMA overwrites dK or dV, it also waits for the same warps to hand over the next scores.
+        f"delete bar.warp.sync in {_TILE_END}",
+        f"delete {_RELEASE} in {_TILE_END}",
+        f"delete tcgen05.wait::ld.sync.aligned in {_TILE_END}",
+        f"delete tcgen05.fence::before_thread_sync in {_TILE_END}",
+        # Whoever waits for these commits knows by another way that the MMAs before them have finished.
+        f"arrive at once in place of {_COMMIT} in forward.Multiplier.run",
+        f"arrive at once in place of {_COMMIT} in backward_mmas.Multiplier.run",
+        f"arrive at once in place of {_COMMIT} in backward_mmas.Multiplier.sweep",
+        f"arrive at once in place of {_COMMIT} in backward_mmas.Multiplier.use_d_out",
+    },
 }
 
 

@@ -112,6 +112,7 @@ def test_one_long_sequence_has_work_for_most_sms(emulator, length):
     assert attend.global_bytes_read + combine.global_bytes_read <= 1.1 * length * 8 * 2 * 128 * 2
 
 
+@pytest.mark.wide
 def test_splits_under_autograd(machine):
     step = Step.normal(2, [200])
     leaves = [machine.put(x).requires_grad_() for x in step[:3]]
