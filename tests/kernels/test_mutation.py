@@ -82,8 +82,8 @@ class Subject:
         # Whole and partial tiles, edges and an interior, and rings of buffers that wrap around.
         if kind == "forward":
             len_q, len_k = tile_q + 1, (stages + 1) * tile_k + 2
-        else:
-            len_q, len_k = tile_k + stages * tile_q + 1, tile_k + 2
+        else:  # a pair has a load that only a partial block before a whole one reaches
+            len_q, len_k = tile_k + stages * tile_q + (arch == "sm100"), tile_k + 2
         if variant.bottom_right:
             len_k = max(len_k, len_q + 2)
         else:
