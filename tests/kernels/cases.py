@@ -73,7 +73,7 @@ class Case(NamedTuple):
         return results
 
     def expected(self):
-        options = {name: value for name, value in self.options.items() if name != "precise"}
+        options = {name: value for name, value in self.options.items() if name not in ("precise", "config")}
         out, lse = oracle.attention(*self[:3], **options)
         d_out = torch.zeros_like(out) if self.d_out is None else self.d_out
         return Results(out, lse, *oracle.gradients(*self[:3], d_out, self.d_lse, **options))
