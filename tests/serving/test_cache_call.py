@@ -64,6 +64,30 @@ def test_an_append_that_does_not_fit_overwrites_nothing(lengths):
         assert_identical(cache, expected)
 
 
+@pytest.mark.parametrize("how", ["eager", "aot_eager"])
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"window_size": (2, 0)}, {"window_size": (0, 0)}, {"alibi_slopes": ANGLES[1:5, 1]}],
+    ids=["causal", "window", "own key", "alibi"],
+)
+@pytest.mark.parametrize(("len_q", "count"), [(3, 3), (1, 1), (1, 3)])
+def test_queries_keep_their_places_when_new_rows_do_not_fit(len_q, count, options, how):
+    def call(q, k, v, new_k, new_v, lengths):
+        return attend(q, k, v, new_k, new_v, cache_seqlens=lengths, **options)
+
+    lengths, q = [8, 7], Q[:, :len_q]
+    new = [rows_after(x, lengths, count) for x in (K, V)]
+    call = call if how == "eager" else capture(call, None, how)
+    out = call(q, K[:, :8].clone(), V[:, :8].clone(), *new, ints(*lengths))
+    for index, length in enumerate(lengths):
+        # From the top left, with as many rows before them as puts the queries in their places.
+        placed = torch.cat([q.new_zeros(length + count - len_q, 4, 8), q[index]])[None]
+        expected, _ = oracle.attention(
+            placed, K[index, None, :8], V[index, None, :8], bottom_right=False, **options
+        )
+        assert_same(out[index], expected[0, -len_q:])
+
+
 @pytest.mark.parametrize("bad", [-1, 99])
 def test_a_bad_page_or_entry_is_not_written(bad):
     new = torch.full((2, 3, 2, 8), 7.0).double()

@@ -118,6 +118,8 @@ def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_
         raise ValueError(f"k is {problem.k.dtype}, and FP8 attention has no backward")
     if problem.page_table is not None:
         raise ValueError("page_table is given, and paged attention has no backward")
+    if problem.dropped is not None:
+        raise ValueError("dropped is given, and a call on a cache has no backward")
     check_float("out", out, problem.out_shape, problem.q)
     check_float("d_out", d_out, problem.out_shape, problem.q)
     check_float("lse", lse, problem.lse_shape, problem.q)

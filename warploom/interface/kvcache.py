@@ -18,8 +18,8 @@ from warploom.interface.checks import (
     check_tensor,
     checks_values,
 )
-from warploom.interface.conditions import is_traced
-from warploom.interface.problem import Lengths
+from warploom.interface.conditions import is_traced, known
+from warploom.interface.problem import Lengths, Problem
 
 
 def flash_attn_with_kvcache(
@@ -113,6 +113,8 @@ def flash_attn_with_kvcache(
         check_out(problem, out)
     if not is_traced(q) and (target := dispatch.route(problem)):
         dispatch.spec_for("forward", problem, target.arch)
+    if lengths is not None and _overflow_moves_queries(problem):
+        problem = problem._replace(dropped=(lengths - capacity).clamp(min=0))
     if rotary:
         k = rotary.apply(k, before[tokens.sequence] + tokens.offset)
         moves = problem.left is not None or problem.right is not None
@@ -182,6 +184,15 @@ def _check_fits(cache_seqlens: Any, lengths: Tensor, capacity: int) -> None:
             raise ValueError(
                 f"cache_seqlens[{index}] is {before}: with any new rows it must lie in [0, {capacity}]"
             )
+
+
+def _overflow_moves_queries(problem: Problem) -> bool:
+    """Whether the offset matters. A lone causal query sees every key wherever it stands."""
+    if not problem.bottom_right:
+        return False
+    is_alone = problem.q.ndim == 4 and known(problem.q.shape[1] == 1)
+    is_placed = problem.left is not None or problem.alibi_slopes is not None
+    return is_placed or (problem.right is not None and not is_alone)
 
 
 def _rotate_queries(q: Tensor, lengths: Lengths, rotary: Rotary, before: Tensor, moves: bool) -> Tensor:

@@ -48,6 +48,7 @@ class Arguments(NamedTuple):
     num_splits: int | None
     forward_config: list[int] | None
     backward_config: list[int] | None
+    dropped: Tensor | None = None
 
     def problem(self) -> Problem:
         """Checks all again: a saved graph can be given any tensors, and only now do lengths have values."""
@@ -55,9 +56,14 @@ class Arguments(NamedTuple):
         window = options.pop("window_left"), options.pop("window_right")
         chosen = options.pop("forward_config"), options.pop("backward_config")
         options["config"] = tuple(fields and Config(*fields) for fields in chosen)
-        del options["dropout_seed"], options["dropout_p"], options["deterministic"]
+        del options["dropout_seed"], options["dropout_p"], options["deterministic"], options["dropped"]
         with without_autocast(self.q):  # the graph holds its own casts
             problem = make_problem(**options, window_size=window)
+        if self.dropped is not None:
+            check_like("dropped", self.dropped, (problem.batch,), torch.int32, self.q)
+            if self.num_splits is None:
+                raise ValueError("dropped is given without num_splits, but only a call on a cache drops keys")
+            problem = problem._replace(dropped=self.dropped.contiguous())
         if not check_dropout(self.dropout_p):
             return problem
         if self.dropout_seed is None:
@@ -80,6 +86,7 @@ def flatten(problem: Problem, deterministic: bool) -> Arguments:
         deterministic,
         problem.splits,
         *configs,
+        problem.dropped,
     ]
     return Arguments(*fields)
 
@@ -106,7 +113,10 @@ _TYPES = {
     bool: "bool",
     list[int] | None: "int[]?",
 }
-_ARGUMENTS = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Arguments.__annotations__.items())
+_ARGUMENTS = ", ".join(
+    f"{_TYPES[kind]} {name}{'=None' if name in Arguments._field_defaults else ''}"
+    for name, kind in Arguments.__annotations__.items()
+)
 _UPSTREAM = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor? residual, Tensor? row_state"
 _RESULTS = "(Tensor, Tensor, Tensor, Tensor)"
 

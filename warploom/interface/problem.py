@@ -71,6 +71,9 @@ class Problem(NamedTuple):
     page_table: Tensor | None = None  # int32 (batch, pages)
     splits: int | None = None  # of each row's keys, among SMs. 0 asks for the best count.
     configs: Configs = Configs()
+    # int32 (batch,): keys that lie past the end of a cache, and so do not exist. They count in the
+    # bottom-right offset, which is then len_k + dropped - len_q. The keys stay [0, len_k).
+    dropped: Tensor | None = None
 
     @property
     def serving(self) -> bool:
@@ -147,6 +150,7 @@ def save(ctx: Any, problem: Problem, *results: Tensor) -> None:
         _,
         _,
         ctx.configs,
+        _,
     ) = problem
     ctx.save_for_backward(q, k, v, slopes, sink, *q_lengths, *k_lengths, *results)
     ctx.batch, ctx.options, ctx.precise = batch, options, precise
@@ -158,4 +162,4 @@ def restore(ctx: Any) -> tuple[Problem, list[Tensor]]:
     q, k, v, slopes, sink, q_offsets, q_used, k_offsets, k_used, *results = ctx.saved_tensors
     lengths = Lengths(q_offsets, q_used), Lengths(k_offsets, k_used)
     fields = q, k, v, ctx.batch, *lengths, *ctx.options, slopes, sink, ctx.precise
-    return Problem._make((*fields, Descales(), ctx.dropout, None, None, ctx.configs)), results
+    return Problem._make((*fields, Descales(), ctx.dropout, None, None, ctx.configs, None)), results

@@ -66,6 +66,8 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
+        if problem.dropped is not None and (not on_host(problem.q) or problem.dropped.any()):
+            return tiled.forward(problem, locate(problem))  # torch's masks have no such offset
         if on_host(problem.q) and (piece := fused.whole(problem)):
             out, lse = fused.cpu_forward(problem, piece)
             return out.contiguous().detach(), lse.contiguous()

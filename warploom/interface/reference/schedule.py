@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.interface.problem import Problem
-from warploom.interface.reference.sequences import Sequences, on_host
+from warploom.interface.reference.sequences import Sequences, diagonal_offsets, on_host
 
 BLOCK_ROWS = 128
 TILE_KEYS = 512
@@ -29,7 +29,7 @@ def groups(problem: Problem, sequences: Sequences) -> Iterator[Group]:
     """Groups that hold every query row of every sequence once."""
     if problem.q.numel() == 0 or problem.batch == 0:
         return iter(())
-    if not problem.ragged:
+    if not problem.ragged and problem.dropped is None:
         return _from_shapes(problem)
     if on_host(problem.q):
         return _from_lengths(problem, sequences)
@@ -38,7 +38,7 @@ def groups(problem: Problem, sequences: Sequences) -> Iterator[Group]:
 
 def reach(problem: Problem) -> tuple[int, int]:
     """The band's (left, right), cut to a size that hides no more keys and cannot overflow."""
-    everything = problem.q.shape[-3] + problem.key_rows
+    everything = problem.q.shape[-3] + problem.key_rows + (0 if problem.dropped is None else 2**31)
     left, right = (everything if n is None else min(n, everything) for n in (problem.left, problem.right))
     return left, right
 
@@ -60,7 +60,7 @@ def _from_lengths(problem: Problem, sequences: Sequences) -> Iterator[Group]:
     sequence, first = _number_blocks(sequences.queries.length, BLOCK_ROWS, count)
     len_q, len_k = sequences.queries.length[sequence], sequences.keys.length[sequence]
     left, right = reach(problem)
-    offset = len_k - len_q if problem.bottom_right else 0
+    offset = diagonal_offsets(problem, sequences)[sequence]
     end = (first + BLOCK_ROWS).minimum(len_q)
     heights = end - first
     widths = ((end + offset + right).minimum(len_k) - (first + offset - left).clamp(min=0)).clamp(min=0)

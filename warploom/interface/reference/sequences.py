@@ -28,6 +28,16 @@ def locate(problem: Problem) -> Sequences:
     )
 
 
+def diagonal_offsets(problem: Problem, sequences: Sequences) -> Tensor:
+    """For each sequence, the key at which its first query stands."""
+    len_q, len_k = sequences.queries.length, sequences.keys.length
+    if not problem.bottom_right:
+        return torch.zeros_like(len_q)
+    if problem.dropped is None:
+        return len_k - len_q
+    return len_k + problem.dropped.clamp(min=0) - len_q
+
+
 def batched(x: Tensor) -> Tensor:
     """View a side as (batch, length, heads, dim). A packed one is a batch of one."""
     return x if x.ndim == 4 else x[None]

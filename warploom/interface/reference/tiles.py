@@ -14,7 +14,7 @@ from torch import Tensor
 from warploom.interface.dropout import is_kept
 from warploom.interface.problem import Descales, Problem
 from warploom.interface.reference.schedule import TILE_KEYS, Group, reach
-from warploom.interface.reference.sequences import Sequences, batched
+from warploom.interface.reference.sequences import Sequences, batched, diagonal_offsets
 
 
 def working_dtype(problem: Problem) -> torch.dtype:
@@ -84,7 +84,7 @@ class QueryBlocks:
         self.q = self.rows.read(problem.q, self._descales.q)
 
         left, right = reach(problem)
-        self._diagonal = position + (len_k - len_q) if problem.bottom_right else position
+        self._diagonal = position + diagonal_offsets(problem, sequences)[group.sequence, None]
         self._first_key = (self._diagonal - left).clamp(min=0)
         self._end_key = (self._diagonal + right + 1).minimum(len_k).masked_fill(self.rows.padding, 0)
 
