@@ -15,7 +15,7 @@ from pathlib import Path
 from warploom.commands import precompile
 from warploom.interface import targets
 from warploom.kernels.spec import KernelSpec
-from warploom.native import gpu
+from warploom.native import driver
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_BYTES = 60_000_000
@@ -92,7 +92,7 @@ def add_libraries(site: Path, python: str | None) -> None:
     ]
     wheels = ["--only-binary=:all:", *(["--python-version", python] if python else [])]
     subprocess.run([*install, *wheels, "--constraint", ROOT / "constraints.txt", *LIBRARIES], check=True)
-    runtime = gpu.runtime_library()
+    runtime = driver.runtime_library()
     destination = site.joinpath(*runtime.parts[-4:])  # where it lies in the DSL's own package
     destination.parent.mkdir(parents=True)
     shutil.copy(runtime, destination)

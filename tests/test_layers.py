@@ -19,10 +19,10 @@ ALLOWED = {
     "kernels.hopper": _DEVICE_BASE,
     "kernels.blackwell": _DEVICE_BASE,
     "kernels.compiler": [*_DEVICE_BASE, "native.binary"],
-    "kernels.cache": ["kernels.spec", "kernels.compiler", "native.binary"],
+    "kernels.cache": ["kernels", "native", "store"],
     "native": [],
     "emulator": ["native"],
-    "interface": ["kernels.spec", "kernels.tuning", "kernels.cache", "native", "emulator"],
+    "interface": ["kernels.spec", "kernels.tuning", "kernels.cache", "native", "emulator", "store"],
 }
 
 

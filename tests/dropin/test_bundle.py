@@ -108,15 +108,14 @@ def _fill_the_cache(specs, start):
 
 
 def _stall_in_a_write(spec, writing):
-    write = zipfile.ZipFile.writestr
+    write = Path.write_bytes
 
-    def write_and_stall(entry, *arguments):
-        write(entry, *arguments)
-        entry.fp.flush()
+    def write_and_stall(path, content):
+        write(path, content[: len(content) // 2])
         writing.set()
         signal.pause()
 
-    zipfile.ZipFile.writestr = write_and_stall
+    Path.write_bytes = write_and_stall
     cache.get(spec)
 
 
@@ -222,7 +221,7 @@ def test_a_later_release_opens_format_1_and_keeps_its_tiles(folder):
     (folder / "bundle.json").write_text(json.dumps(manifest))
 
     chosen = DENSE.spec("forward", ARCH)
-    assert chosen == KernelSpec("forward", ARCH, "bfloat16", 64, 64, Config(64, 16, 1), "causal") != SPEC
+    assert chosen == KernelSpec("forward", ARCH, "bfloat16", 64, 64, Config(64, 16, 1), "causal", revision=0)
     assert targets.compiled(chosen) == stand_in(SPEC)
     assert len(bundle.active().entries) == 1
 

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from tests.kernels.cases import SHIFTED
+from warploom import kernels
 from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec
-from warploom.native import gpu
+from warploom.native import driver, gpu
 from warploom.native.binary import Binary
 
 SPEC = KernelSpec("forward", "sm90", "bfloat16", 64, 64, Config(128, 128, 2))
@@ -64,7 +65,7 @@ def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
 
 def test_every_field_of_the_spec_is_in_the_key():
     others = {"kind": "backward", "arch": "sm100", "dtype": "float16", "qk_dim": 96, "v_dim": 96}
-    others |= {"config": Config(128, 128, 3), "mask": "causal"}
+    others |= {"config": Config(128, 128, 3), "mask": "causal", "revision": 0}
     specs = [SPEC, *(SPEC._replace(**{field: others.get(field, True)}) for field in SPEC._fields)]
     assert len({cache.entry_path(spec).stem.rpartition("-")[2] for spec in specs}) == len(specs)
 
@@ -72,10 +73,11 @@ def test_every_field_of_the_spec_is_in_the_key():
 @pytest.mark.usefixtures("compiles")
 def test_the_source_the_versions_and_the_options_are_in_the_key(monkeypatch, tmp_path):
     keys = [fresh_key()]
-    copy = shutil.copytree(Path(cache.__file__).parent, tmp_path / "kernels")
-    monkeypatch.setattr(cache, "__file__", str(copy / "cache.py"))
+    copy = shutil.copytree(Path(kernels.__file__).parent, tmp_path / "kernels")
+    monkeypatch.setattr(kernels, "__file__", str(copy / "__init__.py"))
     assert fresh_key() == keys[0]
-    for name in "compiler.py", "common/mask.py", "hopper/mma.py":
+    for name in "compiler.py", "common/mask.py", "hopper/mma.py", "hopper/new/deep.py", "new/file.py":
+        (copy / name).parent.mkdir(exist_ok=True)
         with (copy / name).open("a") as file:
             file.write("\n")
         keys.append(fresh_key())
@@ -84,6 +86,8 @@ def test_the_source_the_versions_and_the_options_are_in_the_key(monkeypatch, tmp
     monkeypatch.setenv("CUTE_DSL_ENABLE_ASSERTIONS", "1")
     keys.append(fresh_key())
     monkeypatch.setattr(cache.metadata, "version", lambda _: "0.1")
+    keys.append(fresh_key())
+    monkeypatch.setattr(driver, "version", lambda: (12, 8))  # which gets the DSL's other flavour
     keys.append(fresh_key())
     assert len(set(keys)) == len(keys)
 

@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from importlib import metadata
 from pathlib import Path
 
 from rich.console import Console
@@ -46,8 +45,7 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
     """Put the kernels in the cache, and in the bundle at `folder` if there is one."""
     if importlib.util.find_spec("cutlass") is None:
         raise RuntimeError("the compiler is missing: pip install 'nvidia-cutlass-dsl[cu13]'")
-    versions = {name: metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")}
-    built_with = {"warploom": warploom.__version__, **versions}
+    built_with = {"warploom": warploom.__version__, **cache.tools()}
     # Find out now, not after the compiles, if the results cannot be kept.
     if folder:
         bundle.add(folder, {}, built_with)
@@ -56,7 +54,7 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
         tempfile.TemporaryFile(dir=cache.folder()).close()
 
     console, binaries = Console(highlight=False, soft_wrap=True, markup=False), {}
-    missing = {spec for spec in specs if not cache.entry_path(spec).exists()}
+    missing = {spec for spec in specs if not cache.is_stored(spec)}
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("compiling", total=len(specs))
         for spec, binary in _compile(specs, missing, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)):
@@ -67,6 +65,11 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
             progress.advance(bar)
     if folder:
         bundle.add(folder, {spec: binaries[spec] for spec in specs}, built_with)
+    elif lost := [spec for spec in missing if not cache.is_stored(spec)]:
+        raise RuntimeError(
+            f"{len(lost)} of {len(specs)} kernels could not be written to {cache.folder()}: "
+            "make room there, or set WARPLOOM_CACHE_DIR"
+        )
     console.print(f"{len(specs)} kernels are in {folder or cache.folder()}; {len(missing)} were compiled")
 
 

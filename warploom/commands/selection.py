@@ -70,7 +70,8 @@ def add_arguments(
 
 
 def local_architectures() -> list[str]:
-    found = map(targets.target_of_gpu, range(torch.cuda.device_count()))
+    # A driver that is too old for torch still lets it count the GPUs.
+    found = map(targets.target_of_gpu, range(torch.cuda.device_count() * torch.cuda.is_available()))
     return sorted({target.arch for target in found if target})
 
 
@@ -118,8 +119,10 @@ def _serving_problems(plain: Problem, arguments: argparse.Namespace) -> Iterator
         k, v = (
             x.new_empty((1, page_size or 1, 1, x.shape[-1]), dtype=cache_dtype) for x in (plain.k, plain.v)
         )
-        table = q.new_empty((1, 2), dtype=torch.int32) if page_size else None
-        yield plain._replace(q=q, k=k, v=v, batch=1, page_table=table, splits=0)
+        # A table of one column has a kernel of its own, and `cache_batch_idx` is such a table.
+        wide = q.new_empty((1, 2), dtype=torch.int32) if page_size else None
+        for table in wide, q.new_empty((1, 1), dtype=torch.int32):
+            yield plain._replace(q=q, k=k, v=v, batch=1, page_table=table, splits=0)
 
 
 def positive(text: str) -> int:

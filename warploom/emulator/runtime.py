@@ -13,7 +13,7 @@ from warploom.emulator.errors import Unsupported
 from warploom.emulator.launch import Launch
 from warploom.emulator.program import Program
 from warploom.native import cubin, link
-from warploom.native.binary import ENTRY, Binary
+from warploom.native.binary import Binary
 
 _CLUSTER_SHAPE, _PROGRAMMATIC_SERIALIZATION = 4, 6
 _IGNORED_ATTRIBUTES = {0: "ignore", 5: "cluster scheduling policy", 8: "priority"}
@@ -111,17 +111,11 @@ def _request(config: _Config, name: str, shared_opt_in: int, pointers: Any) -> R
 
 
 @cache
-def _stand_in() -> Path:
-    return link.compile_c(Path(__file__).with_name("runtime.c"))
-
-
-@cache
 def _host_function(host_code: bytes) -> Callable[..., None]:
-    library = link.link(host_code, [_stand_in()])
-    hook = ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "warploom_on_launch")
+    entry, symbols = link.load(host_code, Path(__file__).with_name("runtime.c"))
+    hook = ctypes.c_void_p.in_dll(symbols, "warploom_on_launch")
     hook.value = ctypes.cast(_on_launch, ctypes.c_void_p).value
-    function: Callable[..., None] = tvm_ffi.load_module(str(library))[ENTRY]
-    return function
+    return entry
 
 
 def catch_launches(binary: Binary, programs: dict[str, Program], arguments: Sequence[Any]) -> list[Request]:

@@ -5,24 +5,24 @@ any release that calls kernels in the way that it recorded.
 """
 
 import hashlib
-import io
 import json
 import os
 import platform
-import zipfile
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warploom.kernels.spec import Config, KernelSpec
+from warploom.kernels.spec import REVISION, Config, KernelSpec
 from warploom.native.binary import Binary
+from warploom.store import archive
+from warploom.store.files import read_limited, write_atomically
 
 FORMAT = 1  # of the files. A release must still read every earlier one.
-# Raise this whenever launch.py would hand an existing spec's kernel other arguments, or buffers of other
-# sizes. A spec field that is new, and off by default, needs no change.
+# Of the calls. It stays as long as each kernel is called as its spec's revision expects.
 CONVENTION = 1
 MANIFEST = "bundle.json"
+MOST_MANIFEST_BYTES = 32 * 2**20  # about 40,000 kernels
 _ANY_CONFIG = Config(0, 0, 0)
 
 
@@ -36,41 +36,68 @@ class Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+            self.manifest: dict[str, Any] = json.loads(read_limited(folder / MANIFEST, MOST_MANIFEST_BYTES))
             self._check_versions()
             known = ((_read_spec(each["spec"]), each) for each in self.manifest["kernels"])
-            entries = [Entry(spec, each["file"], each["sha256"]) for spec, each in known if spec]
+            entries = [Entry(spec, str(each["file"]), each["sha256"]) for spec, each in known if spec]
+            self.entries = {entry.spec: entry for entry in entries}
+            self.built_with = sorted(
+                {
+                    f"{a} {b}"
+                    for each in self.manifest["kernels"]
+                    for a, b in each.get("built_with", {}).items()
+                }
+            )
         except OSError as error:
             raise RuntimeError(f"{folder} is no bundle: cannot read {MANIFEST} ({error.strerror})") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self._unusable(f"has a damaged {MANIFEST} ({error!r})") from None
-        self.entries = {_task(entry.spec): entry for entry in entries}
+        self._by_task: dict[KernelSpec, list[KernelSpec]] = {}
+        for spec in reversed(self.entries):  # the last one listed is the one that calls get
+            self._by_task.setdefault(_task(spec), []).append(spec)
         self._binaries: dict[KernelSpec, Binary] = {}
 
-    def find(self, spec: KernelSpec) -> KernelSpec | None:
-        """The bundle's kernel for the same job. Its tiles may be another release's, or suit other lengths."""
-        entry = self.entries.get(_task(spec)) or self.entries.get(_task(spec._replace(short=not spec.short)))
-        return entry.spec if entry else None
+    def alternatives(self, spec: KernelSpec) -> list[KernelSpec]:
+        """The bundle's kernels for the same job, best first. They may be tiled for other lengths."""
+        own, other = _task(spec), _task(spec._replace(short=not spec.short))
+        return self._by_task.get(own) or self._by_task.get(other, [])
+
+    def find(self, spec: KernelSpec, config: Config | None = None) -> KernelSpec | None:
+        """The kernel that a call gets, if it asks for a config or not."""
+        return next((each for each in self.alternatives(spec) if config in (None, each.config)), None)
 
     def read(self, spec: KernelSpec) -> Binary:
-        if self.find(spec) != spec:
+        if spec not in self.entries:
             raise RuntimeError(
                 f"the bundle {self.folder} has no kernel {spec.name}: add it with `warploom precompile`, "
                 "or unset WARPLOOM_BUNDLE to compile on demand"
             )
         if spec not in self._binaries:
-            self._binaries[spec] = self._load(self.entries[_task(spec)])
+            self._binaries[spec] = self._load(self.entries[spec])
         return self._binaries[spec]
+
+    def faults(self) -> list[str]:
+        """A message for each kernel whose file is lost or damaged."""
+        found = []
+        for entry in self.entries.values():
+            try:
+                self._load(entry)
+            except RuntimeError as error:
+                found.append(str(error))
+        return found
 
     def _load(self, entry: Entry) -> Binary:
         try:
-            content = (self.folder / entry.file).read_bytes()
+            content = read_limited(self.folder / entry.file, archive.MOST_BYTES)
+            if hashlib.sha256(content).hexdigest() != entry.sha256:
+                raise ValueError("its checksum differs")
+            return archive.unpack(content)
+        except FileNotFoundError:
+            raise self._unusable(f"has lost {entry.file}") from None
         except OSError as error:
-            raise self._unusable(f"has lost {entry.file} ({error.strerror})") from None
-        if hashlib.sha256(content).hexdigest() != entry.sha256:
-            raise self._unusable(f"has a damaged {entry.file}")
-        with zipfile.ZipFile(io.BytesIO(content)) as parts:
-            return Binary(parts.read("host.o"), parts.read("device.ptx").decode(), parts.read("device.cubin"))
+            raise self._unusable(f"has an unreadable {entry.file} ({error.strerror})") from None
+        except ValueError as error:
+            raise self._unusable(f"has a damaged {entry.file} ({error})") from None
 
     def _check_versions(self) -> None:
         manifest = self.manifest
@@ -96,7 +123,10 @@ def active() -> Bundle | None:
 
 
 def add(folder: Path, binaries: Mapping[KernelSpec, Binary], built_with: Mapping[str, str]) -> None:
-    """Make or extend a bundle. A reader sees it as it was before or after, even if the writer is killed."""
+    """Make or extend a bundle. A reader sees it as it was before or after, even if the writer is killed.
+
+    The kernels replace those that it had for the same jobs. Of several for one job, calls get the first.
+    """
     import filelock  # only a writer needs it
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -106,46 +136,31 @@ def add(folder: Path, binaries: Mapping[KernelSpec, Binary], built_with: Mapping
         kernels = [
             each for each in earlier if not (spec := _read_spec(each["spec"])) or _task(spec) not in replaced
         ]
-        for spec, binary in binaries.items():
-            content = _zipped(binary)
+        for spec, binary in reversed(list(binaries.items())):
+            content = archive.pack(binary)
             digest = hashlib.sha256(content).hexdigest()
             file = f"{spec.name}-{digest[:12]}.zip"
-            _replace(folder / file, content)
+            write_atomically(folder / file, content)
             fields = {**spec._asdict(), "config": spec.config._asdict()}
             kernels.append({"spec": fields, "file": file, "sha256": digest, "built_with": dict(built_with)})
         manifest = {"format": FORMAT, "convention": CONVENTION, "machine": platform.machine()}
-        _replace(folder / MANIFEST, json.dumps({**manifest, "kernels": kernels}, indent=1).encode())
+        write_atomically(folder / MANIFEST, json.dumps({**manifest, "kernels": kernels}, indent=1).encode())
 
 
 def _task(spec: KernelSpec) -> KernelSpec:
-    return spec._replace(config=_ANY_CONFIG)
+    return spec._replace(config=_ANY_CONFIG, revision=REVISION)
 
 
 def _read_spec(fields: dict[str, Any]) -> KernelSpec | None:
-    """Fields that an earlier release lacked take their defaults. None if it uses a later release's."""
-    spec, config = _known(fields, KernelSpec._fields), _known(fields["config"], Config._fields)
-    return None if spec is None or config is None else KernelSpec(**{**spec, "config": Config(**config)})
+    """Fields that an earlier release lacked take their defaults. None if it is a later release's kernel."""
+    spec = _known({"revision": 0, **fields}, KernelSpec._fields)
+    config = _known(fields["config"], Config._fields)
+    if spec is None or config is None or spec["revision"] > REVISION:
+        return None
+    return KernelSpec(**{**spec, "config": Config(**config)})
 
 
 def _known(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any] | None:
     if any(value for name, value in fields.items() if name not in names):
         return None
     return {name: value for name, value in fields.items() if name in names}
-
-
-def _zipped(binary: Binary) -> bytes:
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as parts:
-        for name, part in (
-            ("host.o", binary.host_code),
-            ("device.ptx", binary.ptx),
-            ("device.cubin", binary.cubin),
-        ):
-            parts.writestr(zipfile.ZipInfo(name), part, zipfile.ZIP_DEFLATED)  # undated, so that it repeats
-    return content.getvalue()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")  # the lock is held, so one name is enough
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -92,8 +92,8 @@ def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = Fals
     if config := problem.configs[kind == "backward"]:
         if config not in tuning.legal_configs(spec):
             raise ValueError(f"config is {config}, which {spec.name} cannot have: see `warploom tune --list`")
-        return spec._replace(config=config)
-    return (active and active.find(spec)) or spec
+        spec = spec._replace(config=config)
+    return (active and active.find(spec, config)) or spec
 
 
 def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:

@@ -56,7 +56,7 @@ def target_of_gpu(index: int) -> Target | None:
 def _gpu_function(spec: KernelSpec) -> Callable[..., None]:
     from warploom.native import gpu
 
-    return gpu.load(compiled(spec))
+    return gpu.load(compiled(spec), spec.name)
 
 
 @contextmanager

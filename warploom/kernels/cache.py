@@ -5,8 +5,6 @@ import os
 import platform
 import threading
 import warnings
-import zipfile
-import zlib
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -14,11 +12,16 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from warploom import kernels
 from warploom.kernels.spec import KernelSpec
+from warploom.native import driver
 from warploom.native.binary import Binary
+from warploom.store import archive
+from warploom.store.files import read_limited, write_atomically
 
 OPTIONS = ("--enable-tvm-ffi", "--divmod-semantics=python", "--generate-line-info")
 
+_FAMILIES = {"hopper", "blackwell"}  # which never import each other
 _in_memory: dict[KernelSpec, Binary] = {}
 _compiling = threading.Lock()  # the DSL keeps global state
 
@@ -41,16 +44,26 @@ def entry_path(spec: KernelSpec) -> Path:
     return folder() / f"{spec.name}-{key[:24]}.zip"
 
 
+def is_stored(spec: KernelSpec) -> bool:
+    """Whether the disk has the kernel, and whole."""
+    return _read(entry_path(spec)) is not None
+
+
+def tools() -> dict[str, str]:
+    """The versions of what compiles the kernels."""
+    versions = {name: metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")}
+    return {**versions, "CUDA": str(driver.flavour())}
+
+
 @cache
 def _toolchain(family: str) -> tuple[str, ...]:
     """All that decides the compiled code, apart from the spec and the options."""
-    root = Path(__file__).parent
-    source = hashlib.sha256()
-    for path in sorted(path for part in (".", "common", family) for path in (root / part).glob("*.py")):
-        source.update(str(path.relative_to(root)).encode() + b"\0" + path.read_bytes())
+    root, source = Path(kernels.__file__).parent, hashlib.sha256()
+    for path in sorted(each.relative_to(root) for each in root.rglob("*.py")):
+        if path.parts[0] not in _FAMILIES - {family}:
+            source.update(str(path).encode() + b"\0" + (root / path).read_bytes())
     settings = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("CUTE_DSL_"))
-    versions = map(metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
-    return (source.hexdigest(), platform.machine(), *versions, *settings)
+    return (source.hexdigest(), platform.machine(), *tools().values(), *settings)
 
 
 def _from_disk(spec: KernelSpec) -> Binary:
@@ -81,22 +94,16 @@ def _compile(spec: KernelSpec) -> Binary:
 
 
 def _read(path: Path) -> Binary | None:
-    """None if the entry is missing or damaged: each member of a zip file has a checksum."""
+    """None if the entry is missing or damaged."""
     try:
-        with zipfile.ZipFile(path) as entry:
-            return Binary(entry.read("host.o"), entry.read("device.ptx").decode(), entry.read("device.cubin"))
-    except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return archive.unpack(read_limited(path, archive.MOST_BYTES))
+    except (OSError, ValueError):
         return None
 
 
 def _write(path: Path, binary: Binary) -> None:
-    partial = path.with_suffix(".partial")  # the lock is held, so one name is enough
     try:
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as entry:
-            entry.writestr("host.o", binary.host_code)
-            entry.writestr("device.ptx", binary.ptx)
-            entry.writestr("device.cubin", binary.cubin)
-        partial.replace(path)
+        write_atomically(path, archive.pack(binary))
     except OSError as error:
         _warn_unwritable(error)
 

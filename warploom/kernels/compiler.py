@@ -1,6 +1,7 @@
 """Compiles a spec with the DSL. The entry point here fixes the arguments that the interface passes."""
 
 import importlib
+import platform
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
+from cutlass._mlir import ir
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from warploom.kernels.common.call import (
@@ -31,9 +33,20 @@ def compile_spec(spec: KernelSpec, options: Sequence[str]) -> Binary:
         target = f"--gpu-arch sm_{spec.arch.removeprefix('sm')}a"
         flags = " ".join([*options, target, "--keep-ptx --keep-cubin --dump-dir", folder])
         compiled = cute.compile(_Entry(spec), stream, *_arguments(spec), options=flags)
-        host_code = Path(folder, "host.o")
-        compiled.export_to_c(str(host_code), ENTRY)
-        return Binary(host_code.read_bytes(), compiled.__ptx__, compiled.__cubin__)
+        return export(compiled, Path(folder))
+
+
+def export(compiled: Any, folder: Path) -> Binary:
+    """The host code is made for any CPU of this architecture, since caches and bundles travel."""
+    # What `export_to_c(host_cpu=)` does from DSL 4.9 on.
+    cpu = "x86-64" if platform.machine() == "x86_64" else "generic"
+    with compiled.ir_module.context:
+        for function in compiled.ir_module.body.operations:
+            if function.operation.name == "llvm.func":
+                function.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                function.attributes["target_features"] = ir.Attribute.parse("#llvm.target_features<[]>")
+    compiled.export_to_c(str(folder / "host.o"), ENTRY)
+    return Binary((folder / "host.o").read_bytes(), compiled.__ptx__, compiled.__cubin__)
 
 
 def _tensor(dtype: Any, rank: int, align: int = 4, unit_stride: bool = True) -> Any:

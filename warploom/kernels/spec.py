@@ -9,6 +9,9 @@ Pass = Literal["forward", "backward"]
 Mask = Literal["full", "causal", "window"]
 
 FP8 = "float8_e4m3fn"
+# Of the kernels' source. Raise it when a kernel gains an argument or loses a fault: a bundle keeps the
+# kernels that it was built with, and the host must know how to call them and what they get wrong.
+REVISION = 1
 PLAN_ENTRY_INTS = 8
 # What a precise forward keeps for each row.
 ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
@@ -44,6 +47,7 @@ class KernelSpec(NamedTuple):
     pack: int = 1  # query heads that share a tile: row r is head r % pack of position r // pack
     page_rows: int = 0  # keys that one copy takes from a page, or 0 if there is no page table
     fp8_cache: bool = False  # k and v are FP8
+    revision: int = REVISION  # only a bundle's kernels can have an earlier one
 
     @property
     def name(self) -> str:

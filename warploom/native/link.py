@@ -1,53 +1,61 @@
-"""Links generated host code into a library that this process can load."""
+"""Links generated host code, and loads it into this process."""
 
-import atexit
+import ctypes
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
+import tvm_ffi
 from tvm_ffi.libinfo import find_libtvm_ffi
 
+from warploom.native.binary import ENTRY
 
-def link(host_code: bytes, runtime: Sequence[Path]) -> Path:
-    """`runtime` holds the objects or libraries that answer the host code's calls to CUDA."""
-    folder = Path(tempfile.mkdtemp(dir=_workspace()))
-    (folder / "host.o").write_bytes(host_code)
-    inputs = [*runtime, Path(find_libtvm_ffi())]
-    search_paths = [f"-Wl,-rpath,{path.parent}" for path in inputs if path.suffix == ".so"]
-    _cc("-shared", "-o", folder / "kernel.so", folder / "host.o", *inputs, *search_paths)
-    return folder / "kernel.so"
+_CLOSE_ON_EXEC = 1
 
 
-def compile_c(source: Path) -> Path:
-    target = Path(tempfile.mkdtemp(dir=_workspace())) / f"{source.stem}.o"
-    _cc("-c", "-fPIC", "-fvisibility=hidden", "-o", target, source)
-    return target
+class Loaded(NamedTuple):
+    entry: Callable[..., None]
+    symbols: ctypes.CDLL
 
 
-@cache
-def _workspace() -> Path:
-    folder, owner = Path(tempfile.mkdtemp(prefix="warploom-")), os.getpid()
+def load(host_code: bytes, runtime: Path) -> Loaded:
+    """`runtime` is the library, or the C source, that answers the host code's calls to CUDA."""
+    with tempfile.TemporaryDirectory(prefix="warploom-") as name:
+        folder, inputs = Path(name), [runtime, Path(find_libtvm_ffi())]
+        (folder / "host.o").write_bytes(host_code)
+        flags = [f"-Wl,-rpath,{path.parent}" for path in inputs if path.suffix == ".so"]
+        flags += "-shared", "-fPIC", "-fvisibility=hidden"
+        _cc("-o", folder / "linked.so", folder / "host.o", *inputs, *flags)
+        # The library is mapped from memory, since clusters often mount the temporary folder noexec.
+        with os.fdopen(ctypes.CDLL(None).memfd_create(b"warploom", _CLOSE_ON_EXEC), "wb") as memory:
+            memory.write((folder / "linked.so").read_bytes())
+            memory.flush()
+            library = folder / "kernel.so"  # tvm-ffi goes by the suffix
+            library.symlink_to(f"/proc/self/fd/{memory.fileno()}")
+            return Loaded(tvm_ffi.load_module(str(library))[ENTRY], ctypes.CDLL(str(library)))
 
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # a forked child that exits must leave its parent's files alone
-            shutil.rmtree(folder, ignore_errors=True)
 
-    return folder
+def c_compiler() -> list[str]:
+    """The command, with any flags that CC holds."""
+    try:
+        name, *flags = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError as error:
+        raise RuntimeError(f"CC is {os.environ['CC']!r}, which is no command: {error}") from None
+    if (path := shutil.which(name)) is None:
+        raise RuntimeError(
+            f"warploom links its kernels with a C compiler, and found no `{name}`: install gcc or clang "
+            "(on Debian and Ubuntu, `apt-get install gcc libc6-dev`), or set CC"
+        )
+    return [path, *flags]
 
 
 def _cc(*arguments: str | Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    if shutil.which(compiler[0]) is None:
-        raise RuntimeError(
-            f"warploom links its kernels with a C compiler, and found no `{compiler[0]}`: "
-            "install gcc or clang, or set CC"
-        )
+    compiler = c_compiler()
     result = subprocess.run([*compiler, *map(str, arguments)], capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"`{compiler[0]}` failed to link a kernel:\n{result.stderr}")

@@ -1,0 +1,1 @@
+"""All that warploom keeps on disk: the kernel cache, bundles and tuning tables."""
