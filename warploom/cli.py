@@ -4,9 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 import warploom
-from warploom.commands import demo, info, precompile, stress, tune
+from warploom.commands import demo, info, precompile, stress, tune, verify
 
-_COMMANDS = {"demo": demo, "info": info, "precompile": precompile, "stress": stress, "tune": tune}
+_COMMANDS = {
+    "demo": demo,
+    "info": info,
+    "precompile": precompile,
+    "stress": stress,
+    "tune": tune,
+    "verify": verify,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

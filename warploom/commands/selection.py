@@ -70,9 +70,7 @@ def add_arguments(
 
 
 def local_architectures() -> list[str]:
-    # A driver that is too old for torch still lets it count the GPUs.
-    found = map(targets.target_of_gpu, range(torch.cuda.device_count() * torch.cuda.is_available()))
-    return sorted({target.arch for target in found if target})
+    return sorted({target.arch for target in targets.gpus().values()})
 
 
 def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[KernelSpec]:

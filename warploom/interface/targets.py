@@ -45,6 +45,13 @@ def compiled(spec: KernelSpec) -> "Binary":
     return kernel_cache.get(spec)
 
 
+def gpus() -> dict[int, Target]:
+    """Those of this machine that have kernels, by index."""
+    # A driver that is too old for torch still lets it count the GPUs.
+    indices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return {index: target for index in indices if (target := target_of_gpu(index))}
+
+
 @cache
 def target_of_gpu(index: int) -> Target | None:
     properties = torch.cuda.get_device_properties(index)

@@ -25,7 +25,7 @@ def load(binary: Binary, name: str = "a kernel") -> Callable[..., None]:
         try:
             entry(*arguments)
         except Exception as error:  # its class depends on whether the DSL has been imported
-            if (found := _CUDA_ERROR.search(repr(error.args))) is None:
+            if (found := _CUDA_ERROR.search(getattr(error, "raw_tvm_ffi_message", str(error)))) is None:
                 raise
             explanation = _explained(int(found[1]), symbols)
             raise RuntimeError(f"warploom could not launch {name}: {explanation}") from error

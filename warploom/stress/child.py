@@ -1,14 +1,18 @@
 """A child process that runs functions under a timeout, so that a hang or a crash costs only one case."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self, TypeVar
 
@@ -21,16 +25,19 @@ T = TypeVar("T")
 # multiprocessing would run the user's script again, and a fork cannot use CUDA.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
-    "from warploom.stress.child import serve; serve(int(sys.argv[2]))"
+    "from warploom.stress.child import serve; serve(*json.loads(sys.argv[2]))"
 )
 _START_SECONDS = 600.0
 
 
 class Child:
-    """It starts at the first call, and again after a call that ended it."""
+    """It starts at the first call, and again after a call that ended it.
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    With `fresh`, each call gets a process of its own: a fork of the child, which has done the imports.
+    """
+
+    def __init__(self, timeout: float, fresh: bool = False) -> None:
+        self.timeout, self._fresh = timeout, fresh
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -42,32 +49,49 @@ class Child:
         self._log.close()
 
     def call(self, function: Callable[[], T]) -> T:
-        try:
-            request = cloudpickle.dumps(function)
-        except Exception as error:
-            raise Inapplicable(f"the implementation cannot be sent to a child process: {error}") from error
-        _, connection = self._running = self._running or self._start()
-        with suppress(ConnectionError):  # the reply tells how the process ended
-            connection.send_bytes(request)
-        self._reply(_START_SECONDS)  # imports are done, and the clock starts
-        result: T = self._reply(self._timeout)
+        return self.call_in_two_stages(partial(_unchanged, function))
+
+    def call_in_two_stages(self, prepare: Callable[[], Callable[[], T]], deadline: float = math.inf) -> T:
+        """Call what `prepare` returns. The timeout starts between the two.
+
+        If the deadline of `time.monotonic` comes first, the call is stopped with a TimeoutError.
+        """
+        self._send(prepare)
+        self._reply(_START_SECONDS, deadline)
+        result: T = self._reply(self.timeout, deadline)
         return result
+
+    def begin(self, function: Callable[[], None]) -> None:
+        """Leave the child to work on its own, until it is stopped."""
+        self._send(partial(_unchanged, function))
 
     def stop(self) -> None:
         if self._running:
             process, connection = self._running
             self._running = None
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             connection.close()
+
+    def _send(self, prepare: Callable[[], object]) -> None:
+        try:
+            request = cloudpickle.dumps(prepare)
+        except Exception as error:
+            raise Inapplicable(f"the implementation cannot be sent to a child process: {error}") from error
+        _, connection = self._running = self._running or self._start()
+        with suppress(ConnectionError):  # the reply tells how the process ended
+            connection.send_bytes(request)
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
         self._log.seek(0)
         self._log.truncate()
         with theirs:
+            arguments = json.dumps(sys.path, default=str), json.dumps([theirs.fileno(), self._fresh])
             process = subprocess.Popen(
-                [sys.executable, "-c", _START, json.dumps(sys.path, default=str), str(theirs.fileno())],
+                [sys.executable, "-c", _START, *arguments],
+                process_group=0,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -75,11 +99,14 @@ class Child:
             )
         return process, ours
 
-    def _reply(self, seconds: float) -> Any:
+    def _reply(self, seconds: float, deadline: float) -> Any:
         assert self._running
         process, connection = self._running
-        if not connection.poll(seconds):
+        left = deadline - time.monotonic()
+        if not connection.poll(max(min(seconds, left), 0)):
             self.stop()
+            if left < seconds:
+                raise TimeoutError
             raise Failure("hang", f"there was no answer in {seconds:g} s")
         try:
             reply = cloudpickle.loads(connection.recv_bytes())
@@ -98,17 +125,47 @@ class Child:
         return ": ".join([f"status {status}" if status >= 0 else str(signal.strsignal(-status)), *last_words])
 
 
-def serve(descriptor: int) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def serve(descriptor: int, fresh: bool) -> None:
+    if not fresh:  # or else each fork watches, since a process with threads cannot fork safely
+        _watch_the_parent()
     with Connection(descriptor) as connection, suppress(EOFError):
         while True:
-            function = cloudpickle.loads(connection.recv_bytes())
-            connection.send_bytes(cloudpickle.dumps(None))
-            try:
-                reply = function()
-            except (Failure, Inapplicable) as error:
-                reply = error
-            connection.send_bytes(cloudpickle.dumps(reply))
+            answer = partial(_answer, cloudpickle.loads(connection.recv_bytes()), connection)
+            _in_a_fork(answer) if fresh else answer()
+
+
+def _unchanged(function: T) -> T:
+    return function
+
+
+def _answer(prepare: Callable[[], Callable[[], object]], connection: Connection) -> None:
+    function = prepare()
+    connection.send_bytes(cloudpickle.dumps(None))
+    try:
+        reply = function()
+    except (Failure, Inapplicable) as error:
+        reply = error
+    connection.send_bytes(cloudpickle.dumps(reply))
+
+
+def _in_a_fork(action: Callable[[], None]) -> None:
+    """If the fork fails, this process ends in the same way, which is what the parent sees."""
+    if not (fork := os.fork()):
+        try:
+            _watch_the_parent()
+            action()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    if (status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])) < 0:
+        signal.raise_signal(-status)
+    if status:
+        os._exit(status)
+
+
+def _watch_the_parent() -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:

@@ -1,0 +1,143 @@
+"""An attention call as plain data, from which its operands, its kernels and its FLOPs follow."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import warploom
+from warploom.interface import dispatch
+from warploom.interface.arguments import make_problem
+from warploom.interface.problem import Problem
+from warploom.interface.reference import tiled
+from warploom.interface.reference.sequences import locate
+from warploom.kernels.spec import Config, KernelSpec, Pass
+from warploom.timing.work import useful_flops, visible_scores
+
+Results = dict[str, Tensor]  # out and lse, or else the gradients
+Run = Callable[[], Results]  # one pass, which does not wait for the device
+
+GRADIENTS = "dq", "dk", "dv", "d_sink"
+
+
+class Workload(NamedTuple):
+    lengths: tuple[tuple[int, int], ...]  # the queries and the keys of each sequence
+    heads: tuple[int, int] = (1, 1)  # of q, and of k and v
+    dims: tuple[int, int] = (128, 128)  # of q and k, and of v
+    options: Mapping[str, Any] = {}  # those of the call that are no tensors
+    dtype: torch.dtype = torch.bfloat16
+    packed: bool = False
+    page_size: int | None = None  # if k and v are a cache. 0 is a cache without pages.
+    fp8_cache: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    strided: bool = False  # q has its heads first, and all sequences share one k and one v
+    deterministic: bool = False
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return ("forward",) if self.page_size is not None or self.fp8_cache else ("forward", "backward")
+
+    def flops(self, kind: Pass) -> float:
+        left, right = self.options.get("window_size", (None, None))
+        right = 0 if self.options.get("causal") else right
+        scores = sum(visible_scores(*each, left, right) for each in self.lengths)
+        return useful_flops(kind, self.heads[0] * scores, *self.dims)
+
+    def spec(self, kind: Pass, arch: str, config: Config | None = None) -> KernelSpec:
+        problem = self.operands("meta").problem(kind, config)
+        return dispatch.spec_for(kind, problem, arch, self.deterministic and kind == "backward")
+
+    def operands(self, device: str) -> "Operands":
+        """Normal values, the same at each call."""
+        generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=device)
+
+        def ints(values: Any) -> Tensor:
+            return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+        batch, (heads, key_heads), options = len(self.lengths), self.heads, dict(self.options)
+        len_q, len_k = zip(*self.lengths, strict=True)
+        q_rows, k_rows = ((sum(x),) if self.packed else (batch, max(x)) for x in (len_q, len_k))
+        if self.packed:
+            options["cu_seqlens_q"] = ints(itertools.accumulate(len_q, initial=0))
+        if self.page_size is not None:
+            options = {"num_splits": 0, **options, "seqused_k": ints(len_k)}
+            columns = -(-max(len_k) // (self.page_size or max(len_k)))
+            k_rows = batch * columns, self.page_size or max(len_k)
+            if self.page_size:
+                pages = normal(batch * columns).argsort().int()
+                options["page_table"] = pages.view(batch, columns)
+        elif self.packed:
+            options["cu_seqlens_k"] = ints(itertools.accumulate(len_k, initial=0))
+
+        cache_dtype = torch.float8_e4m3fn if self.fp8_cache else self.dtype
+        q, d_out = (normal(*q_rows, heads, dim).to(self.dtype) for dim in self.dims)
+        k, v = (normal(*k_rows, key_heads, dim).to(cache_dtype) for dim in self.dims)
+        if self.strided:
+            q, k, v = q.transpose(1, 2).contiguous().transpose(1, 2), k[:1].expand_as(k), v[:1].expand_as(v)
+        for name, x in ("q_descale", q), ("k_descale", k), ("v_descale", v):
+            if x.dtype == torch.float8_e4m3fn:
+                options[name] = 0.5 + normal(batch, key_heads).sigmoid()
+        if self.alibi:
+            options["alibi_slopes"] = normal(batch, heads).sigmoid() / 64
+        if self.sinks:
+            options["learnable_sink"] = 4 + normal(heads)
+        return Operands(self, q, k, v, d_out, options)
+
+
+class Operands(NamedTuple):
+    workload: Workload
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    d_out: Tensor
+    options: dict[str, Any]
+
+    def problem(self, kind: Pass = "forward", config: Config | None = None) -> Problem:
+        return make_problem(self.q, self.k, self.v, **self._with_config(kind, config))
+
+    def exact(self, kind: Pass, dtype: torch.dtype = torch.float32) -> Results:
+        """The results up to this pass, by the reference path's tiles. They use no attention kernel."""
+        q, k, v, d_out = (x.to(dtype) for x in (self.q, self.k, self.v, self.d_out))
+        problem = self.problem()._replace(q=q, k=k, v=v)
+        out, lse = tiled.forward(problem, locate(problem))
+        if kind == "forward":
+            return {"out": out, "lse": lse}
+        gradients = tiled.backward(problem, locate(problem), tiled.Upstream(out, lse, d_out, None))
+        named = zip(GRADIENTS, gradients, strict=True)
+        return {"out": out, "lse": lse, **{name: x for name, x in named if x is not None}}
+
+    def ours(self, kind: Pass, exact: Results, config: Config | None = None) -> Run:
+        """A backward starts from the exact forward, so that it owes nothing to another kernel.
+
+        Only a precise one cannot: it needs what its own forward keeps.
+        """
+        q, k, v, options = self.q, self.k, self.v, self._with_config(kind, config)
+        if kind == "forward":
+            return lambda: dict(
+                zip(("out", "lse"), warploom.flash_attn_forward(q, k, v, **options), strict=True)
+            )
+        options["deterministic"] = self.workload.deterministic
+        if options.get("precise"):
+            options = {"cu_seqlens_q": None, "cu_seqlens_k": None, **options}
+            return self.through_autograd(kind, lambda *x: warploom.flash_attn_varlen_func(*x, **options))
+        given = self.d_out, q, k, v, exact["out"].to(q.dtype), exact["lse"].float()
+        return lambda: dict(zip(GRADIENTS, warploom.flash_attn_backward(*given, **options), strict=False))
+
+    def through_autograd(self, kind: Pass, attend: Callable[..., Tensor]) -> Run:
+        """A pass of a function from q, k and v to out."""
+        if kind == "forward":
+            return lambda: {"out": attend(self.q, self.k, self.v)}
+        leaves = [x.detach().requires_grad_() for x in (self.q, self.k, self.v)]
+        out = attend(*leaves)
+        return lambda: dict(
+            zip(GRADIENTS, torch.autograd.grad(out, leaves, self.d_out, retain_graph=True), strict=False)
+        )
+
+    def _with_config(self, kind: Pass, config: Config | None) -> dict[str, Any]:
+        return {**self.options, "config": (config, None) if kind == "forward" else (None, config)}

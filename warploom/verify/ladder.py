@@ -1,0 +1,89 @@
+"""The rungs, simplest first. Each has a kernel of its own, so that a faulty kernel costs one rung.
+
+A new kind of kernel joins with a line in `_CALLS`.
+"""
+
+import torch
+
+from warploom.harness.workload import Workload
+from warploom.kernels.spec import KernelSpec, Pass
+from warploom.verify.place import Place
+
+WAVES = 4  # tiles for each SM, at the least
+_MOST_KEY_HEADS = 8
+_TOY_FACTOR = 4
+
+# Long enough for every pipeline to wrap round. All but the first end in partial tiles.
+_WHOLE = ((1536, 1536),)
+_UNEVEN = ((1180, 1180),)
+_SHIFTED = ((780, 1330),)
+_DOCUMENTS = (1100, 1100), (1, 1), (0, 0), (333, 517), (260, 90)
+_SHORT = ((34, 34), (61, 61), (1, 1), (20, 45)) * 4
+_CONTEXTS = 3000, 1, 700, 1283
+_DECODE = tuple((1, keys) for keys in _CONTEXTS)
+_CAUSAL = {"causal": True}
+_HALF, _FP8 = torch.float16, torch.float8_e4m3fn
+
+_CALLS = {
+    "plain-64": Workload(_WHOLE, dims=(64, 64)),
+    "plain-128": Workload(_UNEVEN),
+    "causal-64": Workload(_UNEVEN, dims=(64, 64), options=_CAUSAL),
+    "causal-128": Workload(_UNEVEN, (2, 1), options=_CAUSAL),
+    "bottom-right": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL),
+    "strided": Workload(_UNEVEN * 2, (2, 1), options=_CAUSAL, dtype=_HALF, strided=True),
+    "dim-32": Workload(_UNEVEN, dims=(32, 32), dtype=_HALF),
+    "dim-96": Workload(_UNEVEN, dims=(96, 96), options=_CAUSAL),
+    "dim-192-128": Workload(_UNEVEN, dims=(192, 128), options=_CAUSAL),
+    "dim-256": Workload(_UNEVEN, dims=(256, 256), options=_CAUSAL),
+    "window": Workload(((780, 2900),), options={"window_size": (600, 9)}),
+    "narrow-window": Workload(_UNEVEN, dims=(64, 64), options={"window_size": (127, 0)}, sinks=True),
+    "packed": Workload(_DOCUMENTS, (2, 1), options=_CAUSAL, packed=True),
+    "short-sequences": Workload(_SHORT, options=_CAUSAL, packed=True),
+    "deterministic": Workload(_DOCUMENTS, (2, 1), options=_CAUSAL, packed=True, deterministic=True),
+    "softcap": Workload(_UNEVEN, options={**_CAUSAL, "softcap": 5.0}),
+    "alibi": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL, alibi=True),
+    "negative-scale": Workload(_UNEVEN, dims=(64, 128), options={**_CAUSAL, "softmax_scale": -0.125}),
+    "precise": Workload(_UNEVEN, options={**_CAUSAL, "precise": True}),
+    "cache": Workload(_DECODE, (4, 1), options={**_CAUSAL, "num_splits": 1}, page_size=0),
+    "split": Workload(_DECODE, (8, 1), options={**_CAUSAL, "num_splits": 3}, page_size=0, sinks=True),
+    "paged": Workload(tuple((4, keys + 3) for keys in _CONTEXTS), (4, 1), options=_CAUSAL, page_size=16),
+    "paged-prefill": Workload(((700, 1283), (1, 700)), (2, 1), options=_CAUSAL, packed=True, page_size=256),
+    "fp8-cache": Workload(_DECODE, (4, 1), options=_CAUSAL, page_size=64, fp8_cache=True),
+    "fp8": Workload(_UNEVEN, options=_CAUSAL, dtype=_FP8, fp8_cache=True),
+    "fp8-256": Workload(_UNEVEN, dims=(256, 256), options=_CAUSAL, dtype=_FP8, fp8_cache=True),
+}
+
+
+def rungs(place: Place) -> dict[str, tuple[Workload, Pass]]:
+    found: dict[KernelSpec, tuple[str, tuple[Workload, Pass]]] = {}
+    for name, call in _CALLS.items():
+        for kind in call.passes:
+            spec = call.spec(kind, place.arch)
+            sized = _shrunk(call) if place.toy else _grown(call, spec, place.sm_count)
+            found.setdefault(spec, (f"{name}/{kind}", (sized, kind)))
+    return dict(found.values())
+
+
+def tiles(workload: Workload, spec: KernelSpec) -> int:
+    """The tiles of work in a pass, where a pair of CTAs counts as two."""
+    if spec.kind == "forward":
+        blocks, heads = (
+            (-(-rows // spec.positions) for rows, _ in workload.lengths),
+            workload.heads[0] // spec.pack,
+        )
+    else:
+        blocks, heads = (-(-keys // spec.config.tile_k) for _, keys in workload.lengths), workload.heads[1]
+    return sum(blocks) * heads * spec.config.ctas
+
+
+def _grown(call: Workload, spec: KernelSpec, sm_count: int) -> Workload:
+    """More heads, and then more sequences. Neither changes the kernel."""
+    copies = -(-WAVES * sm_count // tiles(call, spec))
+    factor, (heads, key_heads) = min(copies, _MOST_KEY_HEADS), call.heads
+    return call._replace(
+        lengths=call.lengths * -(-copies // factor), heads=(heads * factor, key_heads * factor)
+    )
+
+
+def _shrunk(call: Workload) -> Workload:
+    return call._replace(lengths=tuple((-(-q // _TOY_FACTOR), -(-k // _TOY_FACTOR)) for q, k in call.lengths))
