@@ -29,6 +29,15 @@ FAMILIES = {
     "mistral": {"sliding_window": 5},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 5},
     "gpt_oss": {"sliding_window": 5, **_EXPERTS},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 5,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 8,
+        "global_head_dim": 8,
+    },
     "llama4_text": {"attention_chunk_size": 4, "intermediate_size_mlp": 32, **_EXPERTS},
 }
 
@@ -90,7 +99,7 @@ def generated(model, mask, **options):
         for name in ("warploom", "eager")
     )
     assert torch.equal(ours.sequences, eager.sequences)
-    return torch.stack(ours.logits), torch.stack(eager.logits)
+    assert_logits(torch.stack(ours.logits), torch.stack(eager.logits))
 
 
 def static_forward(model):

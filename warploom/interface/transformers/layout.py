@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.interface.conditions import known
-from warploom.interface.transformers.masks import BandMask
+from warploom.interface.transformers.band import BandMask
 
 
 class Side(NamedTuple):
@@ -56,16 +56,19 @@ def _lay_out(
             return Side(), Side()
         return Side(), _packed(k_tokens, torch.arange(batch, device=device) * keys)
 
-    own_keys = torch.arange(queries, device=device) + first
-    q_tokens = None if k_tokens is None else k_tokens[:, own_keys]
-    q_starts = None
+    # The offsets and the positions still count any rows that the model has sliced off.
+    rows = queries if mask.whole is None else mask.whole.shape[2]
+    own_keys = torch.arange(queries - rows, queries, device=device) + first
+    row_tokens = None if k_tokens is None else k_tokens[:, own_keys]
+    q_tokens = None if row_tokens is None else row_tokens[:, rows - queries :]
+    row_starts = None
     if cu_seqlens is not None:
-        flags = torch.zeros(batch * queries + 1, dtype=torch.bool, device=device)
-        q_starts = flags.index_fill(0, cu_seqlens.long(), True)[:-1].view(batch, queries)
+        flags = torch.zeros(batch * rows + 1, dtype=torch.bool, device=device)
+        row_starts = flags.index_fill(0, cu_seqlens.long(), True)[:-1].view(batch, rows)
     elif mask.right == 0 and position_ids is not None:
-        q_starts = _resets(position_ids, q_tokens, batch, queries)
-    if q_starts is not None:
-        placed = q_starts.new_zeros(batch, keys).index_copy(1, own_keys, q_starts)
+        row_starts = _resets(position_ids, row_tokens, batch, rows)
+    if row_starts is not None:
+        placed = row_starts.new_zeros(batch, keys).index_copy(1, own_keys, row_starts)
         starts = placed if starts is None else starts | placed
 
     used = first + queries

@@ -1,30 +1,19 @@
 """The mask function: it describes a mask in space linear in the length, wherever the kernels can apply it."""
 
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils as library
 
+from warploom.interface.transformers.band import BandMask
 from warploom.interface.transformers.rules import MaskFunction, Rule, read_rule
 
-
-@dataclass(eq=False)
-class BandMask:
-    """What a model hands from its mask function to its attention layers.
-
-    It is no tensor, so a model that does arithmetic on its mask fails instead of misreading it.
-    """
-
-    shape: tuple[int, int, int, int]  # of the matrix that it stands for: (batch, 1, queries, keys)
-    left: int | None = None
-    right: int | None = None
-    first_query: int | Tensor | None = None  # the key at query 0's place; None in cross-attention
-    tokens: Tensor | None = None  # (batch, keys), False at padding
-    starts: Tensor | None = None  # (batch, keys), True where a document or a chunk starts
-    layout: tuple[Any, ...] | None = field(default=None, repr=False)  # the first layer's work, for the rest
-    ndim: ClassVar[int] = 4  # tells `generate` that the mask is finished
+_LEAKING_SIDE = {
+    "blt_local_encoder": "left",  # pools the padding into its patches
+    "kolibri1_1": "right",  # its indexer counts the tokens from the end
+    "recurrent_gemma": "left",  # convolves over the padding
+}
 
 
 def make_mask(
@@ -37,15 +26,24 @@ def make_mask(
     attention_mask: Tensor | BandMask | None = None,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
-    **_: Any,
+    dtype: torch.dtype = torch.float32,
+    config: Any = None,
+    **_: Any,  # leave to skip the mask, and a `local_size` that the mask function also holds
 ) -> BandMask | Tensor | None:
-    """A `BandMask`, or else the whole boolean matrix."""
+    """A `BandMask`, or else the additive matrix, which is what a model that edits its mask expects."""
     if isinstance(attention_mask, BandMask):  # with a static cache, `generate` has made it already
         return attention_mask
-    shape = batch_size, 1, q_length, kv_length
-    rule = read_rule(mask_function)
-    mask = rule and _band(rule, shape, q_offset - kv_offset, kv_offset, attention_mask, device)
-    return mask or library.sdpa_mask(
+    if _selects_blocks(config) and _pads(attention_mask, "left"):
+        raise NotImplementedError(
+            f"{config.model_type} gives its attention block_indices and no mask, so warploom cannot hide "
+            'padding that comes before a token: pad on the right, or use attn_implementation="sdpa"'
+        )
+    rule = None if _reads_padding_rows(config, attention_mask) else read_rule(mask_function)
+    if rule is not None:
+        blank = BandMask((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
+        if (mask := _band(blank, rule, q_offset - kv_offset, kv_offset, attention_mask)) is not None:
+            return mask
+    return library.eager_mask(
         batch_size,
         q_length,
         kv_length,
@@ -53,20 +51,35 @@ def make_mask(
         kv_offset,
         mask_function,
         attention_mask,
-        allow_is_causal_skip=False,
+        dtype=dtype,
         use_vmap=use_vmap,
         device=device,
     )
 
 
+def _selects_blocks(config: Any) -> bool:
+    """MiniMax-M3's sparse layers get no mask, so only the mask function learns of the padding."""
+    return hasattr(config, "index_topk_blocks") and "indexed_attention" in config.layer_types
+
+
+def _reads_padding_rows(config: Any, padding: Tensor | None) -> bool:
+    """Whether the rows of the padding reach the tokens' results. The kernels leave those rows 0."""
+    side = _LEAKING_SIDE.get(getattr(config, "model_type", ""))
+    return side is not None and _pads(padding, side)
+
+
+def _pads(padding: Tensor | None, side: str) -> bool:
+    """Whether some token has padding on that side of it."""
+    if padding is None or padding.ndim != 2:
+        return False
+    earlier, later = padding[:, :-1], padding[:, 1:]
+    return bool((earlier < later if side == "left" else earlier > later).any())
+
+
 def _band(
-    rule: Rule,
-    shape: tuple[int, int, int, int],
-    first_query: int | Tensor,
-    kv_offset: int,
-    padding: Tensor | None,
-    device: torch.device | str,
+    blank: BandMask, rule: Rule, first_query: int | Tensor, kv_offset: int, padding: Tensor | None
 ) -> BandMask | None:
+    shape, dtype, device = blank.shape, blank.dtype, blank.device
     batch, _, queries, keys = shape
     if padding is not None and padding.ndim != 2:
         return None
@@ -75,7 +88,7 @@ def _band(
         tokens = tokens[:, kv_offset : kv_offset + keys].bool().expand(batch, keys)
     starts = _starts(rule, torch.arange(keys, device=device) + kv_offset)
     if rule.left is None and rule.right is None and starts is None:
-        return BandMask(shape, tokens=_unless_all(tokens))
+        return BandMask(shape, dtype, device, tokens=_unless_all(tokens))
 
     # From here on the queries must be among the keys: the last ones in use, and all if they see ahead.
     on_host = not isinstance(first_query, Tensor)
@@ -89,7 +102,7 @@ def _band(
         # Leaving a hole out would move the keys beside it into the window.
         if tokens is not None and (rule.left is not None or rule.right) and _has_holes(tokens & in_use):
             return None
-    return BandMask(shape, rule.left, rule.right, first_query, tokens, starts)
+    return BandMask(shape, dtype, device, rule.left, rule.right, first_query, tokens, starts)
 
 
 def _starts(rule: Rule, index: Tensor) -> Tensor | None:
