@@ -187,6 +187,48 @@ def test_fp8_scales():
         assert_within(OUT_BUDGET, [out], [expected])
 
 
+@pytest.mark.parametrize("descale", [1.0, 3.0])
+def test_fa3_reads_no_descale_beside_other_dtypes(descale):
+    """As in FlashAttention-3. A meta tensor has no value that the host could read."""
+    expected, _ = oracle.attention(Q, K, V)
+    for device in "cpu", "meta":
+        descales = {f"{name}_descale": torch.full((2, 2), descale, device=device) for name in "qkv"}
+        assert_same(fa3.flash_attn_func(Q, K, V, **descales), expected)
+        assert_same(fa3.flash_attn_with_kvcache(Q, K, V, **descales), expected)
+        packed = fa3.flash_attn_varlen_func(*PACKED, *CU, 13, 8, **descales)
+        assert_same(packed, oracle.attention(*PACKED, *CU)[0])
+
+
+def test_fa4_refuses_scales_beside_other_dtypes_as_its_peer_does():
+    with pytest.raises(TypeError, match="only FP8 takes a descale"):
+        fa4.flash_attn_func(Q, K, V, scales=fa4.TensorwiseScales(k=torch.ones(2, 2)))
+
+
+def test_fa4s_one_split_gives_a_paged_request_the_same_bits_in_any_batch():
+    q, k, v = normal((8, 1, 1, 64), (64, 16, 1, 64), (64, 16, 1, 64), dtype=torch.bfloat16)
+    table, used = torch.arange(64, dtype=torch.int32).repeat(8, 1), ints(1000, *[20] * 7)
+
+    def first(batch, **options):
+        lengths = {"page_table": table[:batch], "seqused_k": used[:batch]}
+        with warploom.emulate("sm90", sm_count=4) as device:
+            out, lse = fa4.flash_attn_varlen_func(q[:batch], k, v, return_lse=True, **lengths, **options)
+        return out[0], lse[0], len(device.launches)
+
+    alone, among_others = first(1), first(8)
+    assert_identical(alone[0], among_others[0])
+    assert_identical(alone[1], among_others[1])
+    assert first(1, num_splits=0)[2] == alone[2] + 1  # the kernel that merges the splits
+
+
+@pytest.mark.parametrize("function", [fa3.flash_attn_func, *FA4_CALLS], ids=name_of)
+@pytest.mark.parametrize(("dtype", "splits"), [(torch.float8_e4m3fn, 1), (torch.bfloat16, None)])
+def test_one_split_binds_an_fp8_call_and_leaves_training_its_kernel(function, dtype, splits, monkeypatch):
+    routed = []
+    monkeypatch.setattr("warploom.interface.dispatch.route", routed.append)
+    function(*(x.to(dtype) for x in (Q, K, V)), num_splits=1)
+    assert [problem.splits for problem in routed] == [splits]
+
+
 def test_fa4_returns_a_pair():
     options = {"causal": True, "learnable_sink": torch.randn(4).double(), "softcap": 4.0}
     expected = oracle.attention(Q, K, V, window_size=(2, 0), **options)

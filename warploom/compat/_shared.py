@@ -9,6 +9,7 @@ from warploom.interface.arguments import Window
 from warploom.interface.checks import check_count, check_like, check_tensor
 from warploom.interface.layouts import deliver
 from warploom.interface.merge import merge_attention
+from warploom.interface.problem import FP8_DTYPES
 
 
 def refuse(**options: Any) -> None:
@@ -18,10 +19,11 @@ def refuse(**options: Any) -> None:
             raise NotImplementedError(f"warploom does not have {name}: leave it at its default")
 
 
-def splits(num_splits: int) -> int | None:
-    """For a call that may be training, 0 and 1 both take the ordinary kernel."""
+def splits(num_splits: int, k: Tensor, page_table: Tensor | None = None) -> int | None:
+    """A paged or FP8 call splits unless it is told not to. Any other takes the training kernel, unsplit."""
     check_count("num_splits", num_splits)
-    return num_splits if num_splits > 1 else None
+    check_tensor("k", k)
+    return num_splits if num_splits > 1 or page_table is not None or k.dtype in FP8_DTYPES else None
 
 
 def window(window_size: Window) -> Window:

@@ -8,7 +8,8 @@ from torch import Tensor
 from warploom.compat._shared import combine, refuse, splits, window
 from warploom.interface import attention, kvcache
 from warploom.interface.arguments import Window
-from warploom.interface.checks import check_hint
+from warploom.interface.checks import check_hint, check_tensor
+from warploom.interface.problem import FP8_DTYPES
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -43,11 +44,9 @@ def flash_attn_func(
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        **_descales(k, q_descale, k_descale, v_descale),
         softcap=softcap,
-        num_splits=splits(num_splits),
+        num_splits=splits(num_splits, k),
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
@@ -94,11 +93,9 @@ def flash_attn_varlen_func(
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        **_descales(k, q_descale, k_descale, v_descale),
         softcap=softcap,
-        num_splits=splits(num_splits),
+        num_splits=splits(num_splits, k),
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
@@ -156,9 +153,7 @@ def flash_attn_with_kvcache(
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        **_descales(k_cache, q_descale, k_descale, v_descale),
         softcap=softcap,
     )
     return (*_with_lse(out, lse, k_cache), lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
@@ -172,6 +167,17 @@ def flash_attn_combine(
 ) -> tuple[Tensor, Tensor]:
     """The LSEs, given and returned, have their heads last."""
     return combine(out_partial, lse_partial, out, out_dtype)
+
+
+def _descales(k: Tensor, *descales: Tensor | None) -> dict[str, Any]:
+    """They say how FP8 values were stored, and FlashAttention-3 reads them for no other dtype.
+
+    vLLM passes a checkpoint's own beside a 16-bit cache too, where applying them would be wrong.
+    """
+    given = {f"{name}_descale": x for name, x in zip("qkv", descales, strict=True) if x is not None}
+    for name, x in given.items():
+        check_tensor(name, x)
+    return given if isinstance(k, Tensor) and k.dtype in FP8_DTYPES else {}
 
 
 def _with_lse(out: Tensor, lse: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

@@ -65,7 +65,7 @@ def flash_attn_func(
         softmax_scale=softmax_scale,
         causal=causal,
         softcap=softcap,
-        num_splits=splits(num_splits),
+        num_splits=splits(num_splits, k),
         deterministic=deterministic,
     )
 
@@ -129,7 +129,7 @@ def flash_attn_varlen_func(
         softmax_scale=softmax_scale,
         causal=causal,
         softcap=softcap,
-        num_splits=splits(num_splits),
+        num_splits=splits(num_splits, k, page_table),
         deterministic=deterministic,
     )
 
