@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 # The tests are of the shipped tiles, whatever this user has tuned.
-os.environ["WARPLOOM_TUNING"] = str(Path(__file__).with_name("no such table"))
+os.environ["WARPLOOM_TUNING"] = str(Path(__file__).with_name("empty_tuning.json"))
 
 pytest.register_assert_rewrite("tests.kernels.cases", "tests.kernels.machine", "tests.serving.caches")
 

@@ -1,11 +1,16 @@
 """Tuning tables, `config=`, and the search."""
 
+import itertools
 import json
 import os
 import random
+import re
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import warploom
 from scripts.tune_for_model import tune_arguments
@@ -58,10 +63,11 @@ def test_dispatch_uses_a_table_and_config_overrides_it(table):
     [
         (FORMAT_1[:99], "is damaged"),
         ("[]", "is damaged"),
-        (FORMAT_1.replace("48", '"48"'), "is damaged"),
+        ("[" * 100_000, "is damaged"),
+        (FORMAT_1.replace("entries", "entry"), "is damaged"),
         (FORMAT_1.replace('"format": 1', '"format": 2'), "has format 2"),
     ],
-    ids=["cut", "list", "string", "later"],
+    ids=["cut", "list", "deep", "no entries", "later"],
 )
 def test_a_damaged_table_is_named_and_left_as_it_is(table, text, message):
     table.write_text(text)
@@ -72,10 +78,98 @@ def test_a_damaged_table_is_named_and_left_as_it_is(table, text, message):
     assert table.read_text() == text
 
 
+(ENTRY,) = json.loads(FORMAT_1)["entries"]
+KERNEL, CONFIG = ENTRY["kernel"], ENTRY["config"]
+
+
+def write(table, *entries, **notes):
+    table.write_text(json.dumps({"format": 1, **notes, "entries": entries}))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "entry",
+    [
+        ENTRY | {"kernel": KERNEL | {"ragged": False, "softcap": 0}},
+        ENTRY | {"kernel": KERNEL | {"arch": "sm_90", "mask": " Causal", "kind": "FORWARD "}},
+        ENTRY | {"kernel": {f" {name.upper()}": value for name, value in KERNEL.items()}},
+        ENTRY | {"config": {"tile_q": 64.0, "tile_k": 48, "stages": 2}},
+        ENTRY | {"remark": "from the night run"},
+        {"kernel": KERNEL, "config": CONFIG},
+    ],
+)
+def test_an_entry_as_a_person_types_it_is_used(table, entry):
+    write(table, entry)
+    assert "_64x48_" in explained().kernel
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        (ENTRY | {"kernel": KERNEL | {"dtype": "bfloat16"}}, 'kernel has the key "dtype"'),
+        (ENTRY | {"kernel": KERNEL | {"arch": "sm80\x1b"}}, 'arch is "sm80\\u001b", and must be one of sm90'),
+        (
+            ENTRY | {"kernel": KERNEL | {"qk_dim": 80}},
+            "qk_dim is 80, but such a call takes the kernel of qk_dim 96",
+        ),
+        (ENTRY | {"kernel": KERNEL | {"v_dim": 512}}, "v_dim is 512, and must be from 1 to 256"),
+        (ENTRY | {"kernel": KERNEL | {"ragged": "no"}}, 'ragged is "no", and must be true or false'),
+        (ENTRY | {"kernel": KERNEL | {"deterministic": True}}, "deterministic is set"),
+        (ENTRY | {"kernel": {"kind": "forward"}}, "kernel lacks arch, qk_dim, v_dim, mask"),
+        (ENTRY | {"config": CONFIG | {"tile_k": "48"}}, 'tile_k is "48", and must be a whole number'),
+        ({"kernel": KERNEL}, "it lacks config"),
+        (None, "it is null, and must be an object"),
+        # The first release ignored this spelling and used the entry after it.
+        ({"kernel": KERNEL | {"arch": "SM90"}, "config": CONFIG | {"tile_k": 64}}, "entry 2 is for the same"),
+    ],
+)
+def test_an_entry_that_is_not_used_is_named_and_the_others_count(table, entry, cause):
+    write(table, entry, ENTRY)
+    with pytest.warns(RuntimeWarning, match=re.escape(f"{table} does not use its entry 1: {cause}")):
+        assert "_64x48_" in explained().kernel
+
+
+def test_a_variable_that_names_no_file_is_warned_of(table):
+    with pytest.warns(RuntimeWarning, match=f"there is no tuning table at {table}"):
+        assert explained().kernel == SPEC.name
+
+
+def test_a_huge_table_is_refused_unread(table):
+    with table.open("wb") as file:
+        file.truncate(2**31)
+    with pytest.warns(RuntimeWarning, match="larger than the limit of 16 MiB"):
+        assert explained().kernel == SPEC.name
+
+
+def test_a_write_goes_through_a_link_and_keeps_all_that_people_wrote(table):
+    shared, unused = table.with_name("team.json"), {"kernel": KERNEL | {"dtype": "float16"}, "config": CONFIG}
+    write(shared, unused, ENTRY | {"remark": "für H100"}, owner={"team": "serving"})
+    table.symlink_to(shared.name)
+    new = tables.Entry(KERNEL, Config(128, 64, 2), "measured", "H200", 4096, 700.0)
+    other = new._replace(kernel=KERNEL | {"mask": "full"})
+    tables.add(table, new)
+    tables.add(table, other)
+    assert table.is_symlink()
+    assert tables.read(shared) == [new, other]
+    written = json.loads(shared.read_bytes())
+    assert (written["owner"], written["entries"][0]) == ({"team": "serving"}, unused)
+    assert written["entries"][1]["remark"] == "für H100"
+
+
+def test_a_repeated_key_is_named_and_never_lost(table):
+    table.write_text(text := FORMAT_1.replace('{"format"', '{"note": "one", "note": "two", "format"'))
+    with pytest.warns(RuntimeWarning, match='has the key "note" twice'):
+        assert "_64x48_" in explained().kernel
+    with pytest.raises(SystemExit, match="writing would lose one"):
+        cli.main(["tune", "--arch", "sm90"])
+    assert table.read_text() == text
+
+
 def test_an_illegal_configuration_is_refused(table):
     table.write_text(FORMAT_1.replace("48", "50"))
     with pytest.warns(RuntimeWarning, match="has an illegal"):
         assert explained().kernel == SPEC.name
+    assert "has an illegal" in tables.faults(table)[0]
     with pytest.raises(ValueError, match=r"config is Config\(tile_q=100"):
         explained(config=Config(100, 64, 2))
     with pytest.raises(TypeError, match=r"config must be a warploom\.Config"):
@@ -141,6 +235,40 @@ def test_a_wrong_or_spilling_candidate_is_rejected(monkeypatch):
     )
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 24)})
     assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected == "spills 24 bytes"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("length", [48, 8192])
+def test_each_kernel_that_is_timed_has_been_checked(device, length, monkeypatch):
+    """The timing's own lengths and batch can ask for another kernel than the job names."""
+    checked, timed, of = [], [], trials.Operands.of
+
+    def on_no_device(spec, shape, batch, len_q, len_k, heads=1, device=None):
+        with monkeypatch.context() as patch:
+            patch.setattr("torch.randn", lambda *size, dtype, **_: torch.empty(size, dtype=dtype))
+            return of(spec, shape, batch, len_q, len_k)
+
+    def error(kernel, operands, device):
+        checked.append(operands.kernel(kernel))
+        return 0.0
+
+    monkeypatch.setattr(trials.Operands, "of", on_no_device)
+    monkeypatch.setattr(
+        trials.Operands, "prepare", lambda operands, spec: timed.append(operands.kernel(spec))
+    )
+    monkeypatch.setattr(trials, "traced", lambda spec, operands: operands.prepare(spec))
+    monkeypatch.setattr(trials, "_error", error)
+    monkeypatch.setattr(trials, "gpu_seconds", lambda _: [1.0])
+    monkeypatch.setattr(trials.attention, "_cost", lambda *_: (len(timed), 1.0))
+    monkeypatch.setattr(trials.targets, "compiled", lambda _: SimpleNamespace(cubin=b""))
+    monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 0)})
+    monkeypatch.setattr("torch.cuda.device", nullcontext)
+    for variant, kind in itertools.product([CAUSAL, SHIFTED, PACKED, WINDOW], ["forward", "backward"]):
+        spec = variant.spec(kind, "sm90")
+        assert not trials.try_candidate(spec, search.shape_for(spec, length), device).rejected
+        assert set(checked) == set(timed) != set()
+        checked.clear()
+        timed.clear()
 
 
 def test_the_command_writes_a_table_that_a_new_process_uses(table, capsys):

@@ -1,6 +1,7 @@
 """Find the best tiles for some kernels: by timing on a GPU, or by the cycle model without one."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from rich.progress import Progress
 
 from warploom.commands import selection
 from warploom.interface import tables, targets
+from warploom.stress.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     architectures = arguments.arch or selection.local_architectures()
     if not architectures:
         raise SystemExit("warploom tune: give --arch, since no GPU here has kernels")
-    specs = {str(tables.describe(each)): each for each in selection.specs(arguments, architectures)}.values()
+    with warnings.catch_warnings():  # the search is about to make a missing table
+        warnings.filterwarnings("ignore", "there is no tuning table")
+        chosen = selection.specs(arguments, architectures)
+    specs = {str(tables.describe(each)): each for each in chosen}.values()
     console, table = (
-        Console(highlight=False, soft_wrap=True, markup=False),
+        Console(highlight=False, soft_wrap=True, markup=False, emoji=False),
         arguments.table or tables.user_path(),
     )
     if arguments.list:
@@ -42,12 +47,15 @@ def run(arguments: argparse.Namespace) -> int:
             console.print("\n  ".join([spec.name, *map(str, search.candidates(spec, None))]))
         return 0
     try:
+        tables.prepare(table)
         entries, jobs = tables.read(table), []
-        table.parent.mkdir(parents=True, exist_ok=True)
+        for fault in tables.faults(table):
+            console.print(fault)
         for spec in specs:
             device = _device(spec.arch)
             if device == "cpu" and (old := tables.find(entries, spec)) and old.how == "measured":
-                console.print(f"{spec.name}: its entry was measured on {old.device}, so the model leaves it")
+                where = printable(str(old.device)) or "a GPU"
+                console.print(f"{spec.name}: its entry was measured on {where}, so the model leaves it")
                 continue
             name = CHIPS[spec.arch].name if device == "cpu" else torch.cuda.get_device_name(device)
             shape = search.shape_for(spec, arguments.length)

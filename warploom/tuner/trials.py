@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,11 @@ class Operands(NamedTuple):
                 options[name] = torch.arange(batch + 1, dtype=torch.int32, device=device) * length
         return Operands(tensors, {**options, "precise": spec.precise})
 
+    def kernel(self, spec: KernelSpec) -> KernelSpec:
+        """The one that `prepare` launches. It can differ from the spec, by the call's lengths and batch."""
+        problem = make_problem(*self.tensors, **self.options, config=(spec.config, spec.config))
+        return dispatch.spec_for(spec.kind, problem, spec.arch, spec.deterministic)
+
     def prepare(self, spec: KernelSpec) -> Callable[[], Any]:
         """The spec's pass, with its config. It returns the output, or else the gradients."""
         options: dict[str, Any] = {"cu_seqlens_q": None, "cu_seqlens_k": None, **self.options}
@@ -93,19 +99,47 @@ def traced(spec: KernelSpec, operands: Operands) -> list[Launch]:
     return device.launches
 
 
+class _Rejected(Exception):
+    """The candidate spills or is wrong."""
+
+
 def try_candidate(spec: KernelSpec, shape: Shape, device: str) -> Outcome:
-    """On the CPU, the check is emulated and the time is modelled."""
-    tile_q, tile_k = spec.config[:2]
-    lengths = (tile_q + 9, 2 * tile_k + tile_q) if spec.kind == "forward" else (tile_q + tile_k + 9,) * 2
-    small = Operands.of(spec, shape, 1, *lengths, device=device)
-    problem = make_problem(*small.tensors, **small.options, config=(spec.config, spec.config))
-    code = targets.compiled(dispatch.spec_for(spec.kind, problem, spec.arch, spec.deterministic)).cubin
-    if spilled := max(each.stack_bytes for each in cubin.resources(code).values()):
-        return Outcome(rejected=f"spills {spilled} bytes")
-    if not (error := _error(spec, small, device)) < _BUDGET:
-        return Outcome(rejected=f"is wrong by {error:.2%}")
-    seconds = _modelled(spec, shape) if device == "cpu" else _measured(spec, shape, device)
+    """On the CPU, the check is emulated and the time is modelled. A kernel is checked before it is timed."""
+    check = cache(partial(_check, shape=shape, device=device))
+
+    def checked(batch: int, len_q: int, len_k: int, heads: int = 1) -> Operands:
+        operands = Operands.of(spec, shape, batch, len_q, len_k, heads, device)
+        check(operands.kernel(spec))
+        return operands
+
+    try:
+        seconds = (
+            _modelled(spec, shape, checked) if device == "cpu" else _measured(spec, shape, checked, device)
+        )
+    except _Rejected as reason:
+        return Outcome(rejected=str(reason))
     return Outcome(shape.useful_flops(spec.qk_dim, spec.v_dim) / seconds / 1e12)
+
+
+def _check(kernel: KernelSpec, shape: Shape, device: str) -> None:
+    code = targets.compiled(kernel).cubin
+    if spilled := max(each.stack_bytes for each in cubin.resources(code).values()):
+        raise _Rejected(f"spills {spilled} bytes")
+    if not (error := _error(kernel, small_call(kernel, shape, device), device)) < _BUDGET:
+        raise _Rejected(f"is wrong by {error:.2%}")
+
+
+def small_call(kernel: KernelSpec, shape: Shape, device: str = "cpu") -> Operands:
+    """Operands that get this very kernel, with whole and partial tiles."""
+    tile_q, tile_k = kernel.config[:2]
+    batch, len_q, len_k = 1, tile_q + 9, tile_q + (2 * tile_k if kernel.kind == "forward" else tile_k + 9)
+    if kernel.short and kernel.mask != "window":
+        batch, len_q, len_k = dispatch.SHORT_BATCH, 9, dispatch.SHORT_ROWS - 7
+    operands = Operands.of(
+        kernel, shape, batch, len_q if kernel.bottom_right else len_k, len_k, device=device
+    )
+    assert operands.kernel(kernel) == kernel
+    return operands
 
 
 def _error(spec: KernelSpec, operands: Operands, device: str) -> float:
@@ -117,15 +151,15 @@ def _error(spec: KernelSpec, operands: Operands, device: str) -> float:
     return float(torch.stack(errors).max())
 
 
-def _modelled(spec: KernelSpec, shape: Shape) -> float:
+def _modelled(spec: KernelSpec, shape: Shape, operands: Callable[..., Operands]) -> float:
     def probe(batch: int, len_q: int, len_k: int) -> list[Launch]:
-        return traced(spec, Operands.of(spec, shape, batch, len_q, len_k))
+        return traced(spec, operands(batch, len_q, len_k))
 
     return attention.seconds(probe, shape, *spec.config[:2], CHIPS[spec.arch])
 
 
-def _measured(spec: KernelSpec, shape: Shape, device: str) -> float:
+def _measured(spec: KernelSpec, shape: Shape, operands: Callable[..., Operands], device: str) -> float:
     batch, heads = max(_TIMED_TOKENS // shape.length, 1), _TIMED_WIDTH // spec.qk_dim
     with torch.cuda.device(device):
-        run = Operands.of(spec, shape, batch, shape.length, shape.length, heads, device).prepare(spec)
+        run = operands(batch, shape.length, shape.length, heads).prepare(spec)
         return gpu_seconds([run])[0] / (batch * heads)
