@@ -11,8 +11,10 @@ from rich.console import Console
 from warploom import stress
 from warploom.interface.targets import ARCHITECTURES
 from warploom.stress import heatmap
-from warploom.stress.runner import select
+from warploom.stress.case import is_out_of_memory
+from warploom.stress.runner import plan
 from warploom.stress.settings import DTYPES, LAYOUTS, Settings
+from warploom.stress.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="print the cases' names and stop")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--emulate", choices=ARCHITECTURES, help="run warploom's kernels on the CPU, not its reference path")
-    add("--dtype", choices=DTYPES, help="(default: %(default)s)")
+    add("--dtype", choices=DTYPES, help="(default: float16 if --inputs has it, or else bfloat16)")
     add("--budget", type=float, help="the relative L2 error allowed (default: %(default)s)")
     add("--timeout", type=float, help="seconds for a case in a child process (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write every result")
@@ -42,35 +44,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="(default: %(default)s)")
 
     add = parser.add_argument_group("your own tensors").add_argument
-    add("--inputs", metavar="FILE", help="a .safetensors or .pt file with q, k, v and d_out")
-    add("--layout", choices=LAYOUTS, help="the order of batch, length, heads and dim (default: %(default)s)")
+    add("--inputs", metavar="FILE", help="a .safetensors or .pt file with q, k, v and d_out, up to 16 GiB")
+    add(
+        "--layout",
+        choices=LAYOUTS,
+        help="the order of batch, length, heads and dim (default: blhd, if plain)",
+    )
     add("--causal", action="store_true", help="apply a causal mask")
     add("--softmax-scale", type=float, help="(default: 1 / sqrt(dim))")
     parser.set_defaults(**{each.name: each.default for each in fields(Settings)})
+    parser.set_defaults(dtype=None, layout=None)  # a file is read differently if these are not given
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = {each.name: getattr(arguments, each.name) for each in fields(Settings)}
+    """Status 1 is kept for a failed test. Whatever else goes wrong is a message, and status 2."""
+    try:
+        return _run(arguments)
+    except (ValueError, ImportError) as error:
+        return _complain(str(error))
+    except Exception as error:
+        cause = "out of memory" if is_out_of_memory(error) else type(error).__name__
+        return _complain(f"{cause}: {error}")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    given = {each.name: getattr(arguments, each.name) for each in fields(Settings)}
+    settings = {name: value for name, value in given.items() if value is not None}
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for --impl with a module beside the user
-    try:
-        if arguments.list:
-            print(*(case.name for case in select(Settings.of(settings), arguments.only)), sep="\n")
-            return 0
-        _check_outputs(arguments)
-        report = stress.run(*arguments.impl, only=arguments.only, progress=True, **settings)
-    except (ValueError, ImportError) as error:
-        print(f"warploom stress: {error}", file=sys.stderr)
-        return 2
+    if arguments.list:
+        print(*(case.name for case in plan(settings, arguments.only)[1]), sep="\n")
+        return 0
+    _check_outputs(arguments)
+    report = stress.run(*arguments.impl, only=arguments.only, progress=True, **settings)
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200  # a log has no width to fit
     console.print(report, crop=False)
-    if arguments.json:
-        report.write_json(arguments.json)
-    if arguments.heatmap:
-        report.write_heatmap(arguments.heatmap)
-    return 0 if report.passed else 1
+    status = int(not report.passed)
+    for name, write in ("json", report.write_json), ("heatmap", report.write_heatmap):
+        if path := getattr(arguments, name):
+            try:
+                write(path)
+            except OSError as error:
+                status = _complain(f"{name}: {path} cannot be written: {error.strerror or error}")
+    return _complain(report.unanswered) if report.unanswered and not report.failures else status
+
+
+def _complain(message: str) -> int:
+    print(f"warploom stress: {printable(message)}", file=sys.stderr)
+    return 2
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
@@ -85,4 +108,4 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             if (other := taken.setdefault(path.resolve(), name)) != name:
                 raise ValueError(f"{name}: {path} would overwrite the {other} file")
     if arguments.heatmap:
-        heatmap.check_format(arguments.heatmap)
+        heatmap.rehearse(arguments.heatmap)

@@ -35,12 +35,14 @@ def baselines(inputs: Inputs) -> Baselines:
     return Baselines(
         {name: x.cpu() for name, x in exact.items()},
         {name: x.to(dtype).double().cpu() for name, x in naive.items()},
-        {name: float(x.norm()) for name, x in noise.items()},
+        noise,
     )
 
 
-def _attend(x: Inputs, rounded: Callable[[Tensor], Tensor], dtype: torch.dtype) -> tuple[Results, Results]:
-    """The results with each intermediate matrix `rounded`, and a bound on the noise of each element."""
+def _attend(
+    x: Inputs, rounded: Callable[[Tensor], Tensor], dtype: torch.dtype
+) -> tuple[Results, dict[str, float]]:
+    """The results with each intermediate matrix `rounded`, and the norm of a bound on their noise."""
     underflow = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
     results = {name: torch.zeros_like(like) for name, like in x.result_templates.items()}
     noise = {name: torch.full_like(like, underflow) for name, like in x.result_templates.items()}
@@ -60,7 +62,7 @@ def _attend(x: Inputs, rounded: Callable[[Tensor], Tensor], dtype: torch.dtype) 
         lost = (underflow * ~hidden).to(q.dtype)
         noise["dq"][queries][rows] += abs(x.scale) * (cancellation @ k.abs() + _in_quadrature(lost, k))
         noise["dk"][keys] += abs(x.scale) * (cancellation.T @ q.abs() + _in_quadrature(lost.T, q))
-    return results, noise
+    return results, {name: float(each.norm()) for name, each in noise.items()}
 
 
 def _in_quadrature(errors: Tensor, x: Tensor) -> Tensor:

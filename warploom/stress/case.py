@@ -30,6 +30,14 @@ class Case(NamedTuple):
             return Verdict([finding])
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's CPU allocator has no exception of its own."""
+    words = "can't allocate memory", "bad_alloc"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        each in str(error) for each in words
+    )
+
+
 def describe(error: CallError) -> Finding:
     cause = error.__cause__
     kind: Kind = "exception"

@@ -1,15 +1,18 @@
 """Draws errors as a heat map, one panel for each implementation."""
 
+import io
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from warploom.store.files import write_atomically
 from warploom.stress.extras import require
 
 _DECADES = 2  # the colours span this many on each side of the budget
 _CELL_INCHES = 0.38, 0.27
+_LETTER_INCHES, _LONGEST_LABEL = 0.08, 80
 
 
 class Cell(NamedTuple):
@@ -20,14 +23,36 @@ class Cell(NamedTuple):
 Panel = dict[tuple[str, str], Cell]  # by row and column
 
 
-def check_format(path: Path) -> None:
+def _check_format(path: Path) -> None:
     formats = require("matplotlib.backend_bases", "a heat map").FigureCanvasBase.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
         raise ValueError(f"heatmap: {path} must end in an image format, such as .png, .svg or .pdf")
 
 
+def rehearse(path: Path) -> None:
+    """Some formats need another program, as .pgf needs TeX. That is better learnt before a long run."""
+    _picture({"": {("row", "column"): Cell(0.01, False)}}, 0.01, "", path)
+
+
 def draw(panels: dict[str, Panel], budget: float, title: str, path: Path) -> None:
-    check_format(path)
+    write_atomically(path, _picture(panels, budget, title, path))
+
+
+def _picture(panels: dict[str, Panel], budget: float, title: str, path: Path) -> bytes:
+    _check_format(path)
+    from matplotlib import rc_context
+
+    picture = io.BytesIO()
+    with rc_context({"text.parse_math": False, "text.usetex": False}):  # a name is not a formula
+        figure = _figure(panels, budget, title)
+        try:
+            figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ValueError(f"heatmap: {path} cannot be drawn: {error}") from error
+    return picture.getvalue()
+
+
+def _figure(panels: dict[str, Panel], budget: float, title: str) -> Any:
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
@@ -37,7 +62,9 @@ def draw(panels: dict[str, Panel], budget: float, title: str, path: Path) -> Non
     across = len(panels) if len(columns) <= 6 else 1
     down = len(panels) // across
     width, height = across * len(columns) * _CELL_INCHES[0], down * (len(rows) * _CELL_INCHES[1] + 0.4)
-    figure = Figure(figsize=(max(width + 3.2, 7), max(height + 1.4, 3)), layout="constrained")
+    labels = [row if len(row) <= _LONGEST_LABEL else f"...{row[3 - _LONGEST_LABEL :]}" for row in rows]
+    margin = 3.2 + _LETTER_INCHES * max(max(map(len, labels)) - 24, 0)
+    figure = Figure(figsize=(max(width + margin, 7), max(height + 1.4, 3)), layout="constrained")
     grid = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False)
     low, high = 100 * budget / 10**_DECADES, 100 * budget * 10**_DECADES
     for axes, (name, panel) in zip(grid.flat, panels.items(), strict=True):
@@ -50,10 +77,10 @@ def draw(panels: dict[str, Panel], budget: float, title: str, path: Path) -> Non
         image = axes.imshow(values, cmap="RdBu_r", norm=LogNorm(low, high), aspect="auto")
         axes.set_title(name, fontsize=10)
         axes.set_xticks(range(len(columns)), [each.replace(" ", "\n") for each in columns], fontsize=8)
-        axes.set_yticks(range(len(rows)), rows, fontsize=8)
+        axes.set_yticks(range(len(rows)), labels, fontsize=8)
     figure.colorbar(image, ax=grid, format="%g", label="error against float64, % (bold: failed)", aspect=40)
     figure.suptitle(title, fontsize=10)
-    figure.savefig(path, dpi=110)
+    return figure
 
 
 def cell_text(cell: Cell) -> str:

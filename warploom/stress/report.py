@@ -16,10 +16,13 @@ from rich.table import Table
 from rich.text import Text
 
 import warploom
+from warploom.store.files import write_atomically
 from warploom.stress import heatmap
 from warploom.stress.inputs import RESULTS
+from warploom.stress.reading import AXES, Reading
 from warploom.stress.scoring import percent
 from warploom.stress.settings import Settings
+from warploom.stress.text import printable
 from warploom.stress.verdict import Verdict
 
 FORMAT_VERSION = 1
@@ -40,6 +43,7 @@ class Result(NamedTuple):
 class Report:
     settings: Settings
     results: list[Result]
+    reading: Reading | None = None  # of the file of inputs
 
     @property
     def failures(self) -> list[Result]:
@@ -47,7 +51,16 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not self.failures
+        return not self.failures and not self.unanswered
+
+    @property
+    def unanswered(self) -> str | None:
+        """Why the run is no verdict. Not every generated case suits every function, but a user's own must."""
+        skipped = [result for result in self.results if result.verdict.status == "skipped"]
+        if skipped and (self.settings.inputs is not None or len(skipped) == len(self.results)):
+            which = skipped[0].case if self.settings.inputs is not None else "every case"
+            return f"{which} was skipped because {skipped[0].verdict.skipped}"
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -55,12 +68,13 @@ class Report:
             "versions": {"warploom": warploom.__version__, "torch": str(torch.__version__)},
             "place": self.settings.place,
             "settings": asdict(self.settings),
+            "reading": None if self.reading is None else self.reading.to_dict(),
             "passed": self.passed,
             "results": [_record(result) for result in self.results],
         }
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
+        write_atomically(Path(path), f"{json.dumps(self.to_dict(), indent=1, allow_nan=False)}\n".encode())
 
     def write_heatmap(self, path: str | os.PathLike[str]) -> None:
         """The value families by length if any ran, or else each case by result."""
@@ -68,7 +82,7 @@ class Report:
         by_length = [result for result in self.results if result.case.startswith("values/")]
         for name, case, verdict, _ in by_length or self.results:
             panel, errors = (
-                panels.setdefault(name, {}),
+                panels.setdefault(printable(name), {}),
                 {k: _error(v.error) for k, v in verdict.scores.items()},
             )
             if by_length:
@@ -79,26 +93,31 @@ class Report:
             for tensor in RESULTS:
                 failed = any(not errors or each.message.startswith(f"{tensor} ") for each in verdict.findings)
                 panel[case, tensor] = heatmap.Cell(errors.get(tensor), failed)
-        heatmap.draw(
-            panels, self.settings.budget, f"{self.settings.dtype} on {self.settings.place}", Path(path)
-        )
+        title = f"{self.settings.dtype} on {self.settings.place}"
+        if self.reading is not None:
+            title += (
+                f"\nread as {AXES[self.settings.layout]}, {'causal' if self.settings.causal else 'no mask'}"
+            )
+        heatmap.draw(panels, self.settings.budget, title, Path(path))
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         for result in self.failures:
-            yield Text.assemble(("FAILED ", "red"), f"{result.implementation}: {result.case}")
+            yield Text.assemble(("FAILED ", "red"), _text(f"{result.implementation}: {result.case}"))
             for finding in result.verdict.findings:
-                yield Text(f"  {finding.kind}: {finding.message}")
-            yield Text(f"  {result.repeat}", style="dim", overflow="ignore", no_wrap=True)
+                yield _text(f"  {finding.kind}: {finding.message}")
+            yield _text(f"  {result.repeat}", style="dim", overflow="ignore", no_wrap=True)
         yield self._table()
         yield Text(f"Worst error against float64, in {self.settings.dtype} on {self.settings.place}.")
         for name, results in self._by_implementation().items():
             counts = Counter(result.verdict.status for result in results)
             tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-            yield Text(f"{name}: {tally}", style="red" if counts["failed"] else "green")
+            yield _text(f"{name}: {tally}", style="red" if counts["failed"] else "green")
             for reason in dict.fromkeys(
                 result.verdict.skipped for result in results if result.verdict.skipped
             ):
-                yield Text(f"  skipped because {reason}")
+                yield _text(f"  skipped because {reason}")
+        if self.reading is not None:
+            yield from map(_text, self.reading.lines(self.settings))
         if advice := self._advice():
             yield Text(advice, style="bold")
 
@@ -109,7 +128,7 @@ class Report:
     def _table(self) -> Table:
         columns, table = self._by_implementation(), Table(box=box.SIMPLE_HEAD)
         for title in "case", *columns:
-            table.add_column(Text(title), overflow="fold")
+            table.add_column(_text(title), overflow="fold")
         for topic in dict.fromkeys(result.topic for result in self.results):
             cells = (
                 _cell([each.verdict for each in results if each.topic == topic])
@@ -123,13 +142,19 @@ class Report:
         if self.settings.inputs is None or not {"default", "precise"} <= self._by_implementation().keys():
             return None
         failed = {result.implementation for result in self.failures}
-        if any(not result.verdict.scores for result in self.failures):
+        if any(not result.verdict.scores for result in self.results):
             return None
         if "default" not in failed:
+            if self.reading is not None and (self.reading.unread or self.reading.without_gradients):
+                return "The default is within the budget on what was tested, which is not the whole file."
             return "These tensors do not need precise=True: the default is within the budget."
         if "precise" in failed:
             return "These tensors are over the budget even with precise=True."
         return "These tensors need precise=True to be within the budget."
+
+
+def _text(text: str, **style: Any) -> Text:
+    return Text(printable(text), **style)
 
 
 def _error(error: float) -> float:

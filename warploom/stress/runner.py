@@ -14,9 +14,11 @@ from warploom.stress.case import Case
 from warploom.stress.checks import accuracy, captured, invariants, memory, metadata
 from warploom.stress.child import Child
 from warploom.stress.implementations import Implementation, Source, resolve
+from warploom.stress.reading import Reading
 from warploom.stress.report import Report, Result
 from warploom.stress.settings import Settings
 from warploom.stress.subject import Subject
+from warploom.stress.text import printable
 from warploom.stress.verdict import Verdict
 
 
@@ -31,7 +33,8 @@ def run(
     """
     checked = Settings.of(settings)
     sources = implementations or (("default", "precise") if checked.inputs else ("precise",))
-    resolved, cases = _named_apart([resolve(each) for each in sources]), select(checked, only)
+    resolved = _named_apart([resolve(each) for each in sources])
+    checked, cases, reading = plan(settings, only)
     results = []
     console = Console(stderr=True)
     columns = (
@@ -54,15 +57,21 @@ def run(
                     bar.advance(task)
                     if progress and not console.is_terminal and topic != results[-1].topic:
                         topic = results[-1].topic
-                        console.out(f"{name}: {index + 1}/{len(cases)} {topic}", highlight=False)
-    return Report(checked, results)
+                        console.out(f"{printable(name)}: {index + 1}/{len(cases)} {topic}", highlight=False)
+    return Report(checked, results, reading)
 
 
-def select(settings: Settings, only: str | Sequence[str]) -> list[Case]:
+def plan(given: dict[str, Any], only: str | Sequence[str]) -> tuple[Settings, list[Case], Reading | None]:
+    """The settings in force, the chosen cases, and how any file of inputs was read."""
+    settings, reading = Settings.of(given), None
     if settings.inputs is None:
         cases = [*accuracy.cases(settings), *memory.CASES, *invariants.CASES, *metadata.CASES]
     else:
-        cases = captured.cases(settings)
+        settings, cases, reading = captured.load(settings, given)
+    return settings, _select(cases, only), reading
+
+
+def _select(cases: list[Case], only: str | Sequence[str]) -> list[Case]:
     patterns = [only] if isinstance(only, str) else list(only)
     for pattern in patterns:
         if not any(_matches(case, pattern) for case in cases):
@@ -74,7 +83,11 @@ def select(settings: Settings, only: str | Sequence[str]) -> list[Case]:
 
 
 def _matches(case: Case, pattern: str) -> bool:
-    return fnmatchcase(case.name, pattern) or fnmatchcase(case.name, f"{pattern.rstrip('/')}/*")
+    return (
+        case.name == pattern
+        or fnmatchcase(case.name, pattern)
+        or fnmatchcase(case.name, f"{pattern.rstrip('/')}/*")
+    )
 
 
 def _named_apart(implementations: list[Implementation]) -> dict[str, Implementation]:
@@ -103,6 +116,8 @@ def _repeat(case: Case, subject: Subject) -> str:
         subject.implementation.name,
         {"only": glob.escape(case.name), **subject.settings.changed()},
     )
+    if subject.settings.inputs is not None:  # without these, the file may be ambiguous
+        settings |= {"layout": subject.settings.layout, "dtype": subject.settings.dtype}
     if not subject.implementation.on_command_line:
         return (
             f"warploom.stress.run({name}, {', '.join(f'{key}={value!r}' for key, value in settings.items())})"
