@@ -19,7 +19,7 @@ from warploom.native.binary import Binary
 from warploom.store import archive
 from warploom.store.files import read_limited, write_atomically
 
-OPTIONS = ("--enable-tvm-ffi", "--divmod-semantics=python", "--generate-line-info")
+OPTIONS = ("--enable-tvm-ffi", "--generate-line-info")
 
 _FAMILIES = {"hopper", "blackwell"}  # which never import each other
 _in_memory: dict[KernelSpec, Binary] = {}

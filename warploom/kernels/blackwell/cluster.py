@@ -12,7 +12,7 @@ from cutlass import Int32, cute
 from warploom.kernels.common.channel import Channel, initialise_barriers
 from warploom.kernels.common.schedule import Scheduler, Work
 from warploom.kernels.common.tma import Place, Stream
-from warploom.kernels.common.tracing import Record, at_caller, quotient
+from warploom.kernels.common.tracing import Record, at_caller, compute, quotient
 from warploom.kernels.spec import KernelSpec
 
 LEADER = 0
@@ -20,13 +20,7 @@ LEADER = 0
 
 def in_cta(pointer: cute.Pointer, rank: Int32) -> Int32:
     """The address of the same place in that CTA's shared memory."""
-    arguments = [Int32(pointer.toint()), Int32(rank)]
-    return cute.arch.inline_ptx(
-        "mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};",
-        write_only_types=[Int32],
-        read_only_args=arguments,
-        has_side_effects=False,
-    )
+    return compute("mapa.shared::cluster.u32 $0, $1, $2;", [Int32(pointer.toint()), Int32(rank)], Int32)
 
 
 def _arrive_at_leader(barrier: cute.Pointer) -> None:

@@ -10,7 +10,7 @@ from warploom.kernels.common.call import VECTOR
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.tma import TileShape
-from warploom.kernels.common.tracing import Record, at_caller, elements, hoist, variables
+from warploom.kernels.common.tracing import Record, at_caller, compute, elements, hoist, variables
 
 _DESCRIPTOR_VERSION = 1
 _KINDS = {1: "f8f6f4", 2: "f16"}  # by the size of an element. Type 0 is e4m3 in one, and fp16 in the other.
@@ -48,12 +48,7 @@ class Issuer(Record):
 
         Otherwise ptxas hoists each MMA's descriptors out of the loop, and spills them.
         """
-        self._zero[0] = cute.arch.inline_ptx(
-            "shr.u32 {$w0}, {$r0}, 31;",
-            write_only_types=[Int32],
-            read_only_args=[number],
-            has_side_effects=False,
-        )
+        self._zero[0] = compute("shr.u32 $0, $1, 31;", [number], Int32)
 
     @at_caller
     def multiply(

@@ -7,7 +7,7 @@ from cutlass import BFloat16, Int32, cute
 
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.tma import Stream, TileShape
-from warploom.kernels.common.tracing import WARP_SIZE, quotient, select
+from warploom.kernels.common.tracing import WARP_SIZE, compute, quotient, select
 from warploom.kernels.tuning import CONVERTED_STAGES
 
 _VECTOR = 16  # FP8 elements
@@ -74,18 +74,13 @@ class Widened(Converted):
                 _write("st.shared.v4.b32", address, words)
 
     def _widen(self, word: Int32) -> tuple[Int32, Int32]:
-        lines = ["{ .reg .b16 a, b; .reg .f32 x, y;", "mov.b32 {a, b}, {$r0};"]
-        lines += ["cvt.rn.f16x2.e4m3x2 {$w0}, a;", "cvt.rn.f16x2.e4m3x2 {$w1}, b;"]
+        lines = ["{ .reg .b16 a, b; .reg .f32 x, y;", "mov.b32 {a, b}, $2;"]
+        lines += ["cvt.rn.f16x2.e4m3x2 $0, a;", "cvt.rn.f16x2.e4m3x2 $1, b;"]
         if self.buffer.dtype is BFloat16:  # no instruction goes there at once
-            for pair in "{$w0}", "{$w1}":
+            for pair in "$0", "$1":
                 lines += [f"mov.b32 {{a, b}}, {pair};", "cvt.f32.f16 x, a;", "cvt.f32.f16 y, b;"]
                 lines += [f"cvt.rn.bf16x2.f32 {pair}, y, x;"]
-        return cute.arch.inline_ptx(
-            "\n".join([*lines, "}"]),
-            write_only_types=[Int32] * 2,
-            read_only_args=[word],
-            has_side_effects=False,
-        )
+        return compute("\n".join([*lines, "}"]), [word], Int32, Int32)
 
 
 class Transposed(Converted):

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Uint32
 
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.tracing import ceil_quotient, greatest, least, quotient, select
+from warploom.kernels.common.tracing import ceil_quotient, compute, greatest, least, quotient, select
 from warploom.kernels.spec import KernelSpec
 
 Integer = Any  # an int, or a traced Int32
@@ -112,9 +112,4 @@ def apply_mask(
 
 def _ones_from(bit: Int32) -> Uint32:
     # PTX defines a shift by 32 or more, which LLVM does not.
-    return cute.arch.inline_ptx(
-        "shl.b32 {$w0}, -1, {$r0};",
-        write_only_types=[Uint32],
-        read_only_args=[greatest(bit, 0)],
-        has_side_effects=False,
-    )
+    return compute("shl.b32 $0, -1, $1;", [greatest(bit, 0)], Uint32)

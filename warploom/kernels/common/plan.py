@@ -159,7 +159,7 @@ class _Planner(Record):
     @cute.jit
     def walk(self, place: Constexpr) -> None:
         for side in cutlass.range_constexpr(2):
-            earlier = select(self.lane < self.warp, self.highest[self.lane % _WARPS, side], 0)
+            earlier = select(self.lane < self.warp, self.highest[self.lane & _WARPS - 1, side], 0)
             self.walkers[side].reached[0] = cute.arch.warp_redux_sync(earlier, "max")
         for first in cutlass.range(self.first, self.end, WARP_SIZE, unroll=1):
             ordinal = first + self.lane

@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, cute
 from warploom.kernels.common.call import Options
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.pairs import Pair, Pairs, both, exp2
-from warploom.kernels.common.tracing import Record, elements, select, variables
+from warploom.kernels.common.tracing import Record, compute, elements, select, variables
 from warploom.kernels.spec import FP8, KernelSpec
 
 LOG2_E = math.log2(math.e)
@@ -28,12 +28,7 @@ Slope: TypeAlias = Float32 | tuple[Float32, ...] | None  # for all of a thread's
 
 def _rounded_product(a: Float32, b: Float32) -> Float32:
     """A product that ptxas may not fuse into the subtraction of the maximum, which was taken from it."""
-    return cute.arch.inline_ptx(
-        "mul.rn.f32 {$w0}, {$r0}, {$r1};",
-        write_only_types=[Float32],
-        read_only_args=[a, b],
-        has_side_effects=False,
-    )
+    return compute("mul.rn.f32 $0, $1, $2;", [a, b], Float32)
 
 
 class Logits(Record):

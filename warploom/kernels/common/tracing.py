@@ -56,7 +56,7 @@ def elements(tensor: cute.Tensor) -> list[Any]:
 def assembly(code: str, outputs: cute.Tensor, inputs: Sequence[Any] = (), reads_outputs: bool = True) -> None:
     """PTX that writes a tensor of fp32 registers. These are its first operands, and the inputs follow."""
     count = cute.size(outputs)
-    kinds = ["f" if isinstance(x, Float32) else "l" if x.width == 64 else "r" for x in inputs]
+    kinds = [_constraint(type(x)) for x in inputs]
     tied = elements(outputs) if reads_outputs else []
     constraints = ",".join(
         ["=f"] * count + kinds + [str(index) for index in range(len(tied))] + ["~{memory}"]
@@ -67,6 +67,25 @@ def assembly(code: str, outputs: cute.Tensor, inputs: Sequence[Any] = (), reads_
     results = llvm.inline_asm(result_type, operands, code, constraints, has_side_effects=True, loc=location)
     for index in range(count):
         outputs[index] = Float32(llvm.extractvalue(Float32.mlir_type, results, [index]))
+
+
+def compute(code: str, inputs: Sequence[Any], *types: Any) -> Any:
+    """PTX that only works out results of these types, which are its first operands. The inputs follow.
+
+    The compiler may merge, move or drop it, unlike `cute.arch.inline_ptx` in DSL 4.8.
+    """
+    constraints = ",".join([f"={_constraint(x)}" for x in types] + [_constraint(type(x)) for x in inputs])
+    fields = [each.mlir_type for each in types]
+    result_type = llvm.StructType.get_literal(fields) if len(types) > 1 else fields[0]
+    operands = [x.ir_value() for x in inputs]
+    result = llvm.inline_asm(result_type, operands, code, constraints, loc=_apply_loc_transforms(None))
+    if len(types) == 1:
+        return types[0](result)
+    return tuple(each(llvm.extractvalue(each.mlir_type, result, [n])) for n, each in enumerate(types))
+
+
+def _constraint(dtype: Any) -> str:
+    return "f" if dtype is Float32 else "l" if dtype.width == 64 else "r"
 
 
 def pin(values: cute.Tensor) -> None:
@@ -102,7 +121,10 @@ def greatest(a: Any, b: Any) -> Any:
 
 
 def quotient(a: Any, b: Any) -> Any:
-    """`a // b` where neither is negative. A signed division would pay to round downwards."""
+    """`a // b` where neither is negative. Traced values take no `//` or `%`.
+
+    A signed division would pay to round downwards, and the DSL's signed `%` follows C and not Python.
+    """
     return a // b if isinstance(a, int) and isinstance(b, int) else Int32(Uint32(a) // Uint32(b))
 
 
