@@ -13,7 +13,7 @@ FP8 = "float8_e4m3fn"
 # kernels that it was built with, and the host must know how to call them and what they get wrong.
 REVISION = 1
 PLAN_ENTRY_INTS = 8
-# What a precise forward keeps for each row.
+# What a precise forward keeps for each row. The total is the keys' alone, without a sink.
 ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
 
 

@@ -14,6 +14,7 @@ from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, element_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.gradients import Gradients, Scratch
+from warploom.kernels.common.mask import seen_rows
 from warploom.kernels.common.precise import make_row_sums
 from warploom.kernels.common.schedule import Tile, Work, other_blocks, other_tile, own_tile
 from warploom.kernels.common.sums import Shares
@@ -121,13 +122,15 @@ class Tensors(NamedTuple):
 
     @staticmethod
     def of(shapes: Shapes, call: Call, gradients: Gradients) -> "Tensors":
-        keys, queries = (call.k, call.v), (call.q, gradients.d_out)
+        seen_queries, seen_keys = seen_rows(shapes.spec, call)
+        keys = (call.k, seen_keys), (call.v, seen_keys)
+        queries = (call.q, seen_queries), (gradients.d_out, seen_queries)
         (k, v), (q, d_out) = (queries, keys) if shapes.mirrored else (keys, queries)
         sources = [
-            Mapped.of(tensor, shape)
+            Mapped.of_rows(tensor, shape, rows)
             if shapes.has_buffer(name) or (name == "d_out_t" and shapes.spec.dq_apart)
             else None
-            for name, tensor, shape in zip(
+            for name, (tensor, rows), shape in zip(
                 Tiles._fields, (k, v, k, q, d_out, d_out, q), shapes.tiles, strict=True
             )
         ]
@@ -225,7 +228,7 @@ class Pipeline(Record):
             source, shape, stages = (
                 getattr(x, name) for x in (self.tensors.sources, shapes.tiles, shapes.stages)
             )
-            stream = Stream(smem, source, shape, buffer, stages, consumer_warps=1, scrub=self.spec.ragged)
+            stream = Stream(smem, source, shape, buffer, stages, consumer_warps=1, zero_tail=self.spec.ragged)
             part = {"columns": shape.columns} if name.endswith("_t") else {"rows": shape.rows}
             streams[name] = self.cluster.share(stream, **part)
         self.k, self.v, self.k_t, self.q, self.d_out, self.d_out_t, self.q_t = (

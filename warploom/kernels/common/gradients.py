@@ -18,10 +18,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.common.call import VECTOR, Call, batch_entry
+from warploom.kernels.common.mask import Band
 from warploom.kernels.common.pairs import exp2
 from warploom.kernels.common.plan import Entry, Plan, launch_planner, sides
+from warploom.kernels.common.precise import split_with_sink
 from warploom.kernels.common.schedule import Tile
-from warploom.kernels.common.softmax import DELTA, LOG2_E, MAXIMUM, SHIFT
+from warploom.kernels.common.softmax import DELTA, LOG2_E, MAXIMUM, SHIFT, Logits, sink_of
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
     Record,
@@ -94,10 +96,16 @@ class _QueryBlock(Record):
         first_row = block * spec.config.tile_q
         self.entry, self.start = batch_entry(q.shape[3], entry.sequence), entry.start + first_row
         self.length, self.span = entry.length - first_row, entry.span - first_row
+        self._first_row, self._lengths = first_row, (entry.length, entry.other_length)
         self.sequence, self.first_key = entry.sequence, entry.other_start
         self.scratch_block = block + scratch.first_block(
             spec.ragged, spec.config.tile_q, entry.sequence, entry.start, entry.ordinal
         )
+
+    def sees_a_key(self, spec: KernelSpec, call: Call, row: Int32) -> Any:
+        len_q, len_k = self._lengths if spec.ragged else (call.q.shape[0], call.k.shape[0])
+        band, row = Band.of(spec, len_q, len_k, call.options.left, call.options.right), self._first_row + row
+        return band.first_column(row) < band.end_column(row)
 
     def vectors(self, tensor: cute.Tensor, row: Int32) -> cute.Tensor:
         """A row as (8, dim / 8)."""
@@ -143,25 +151,30 @@ def _write_statistics(
     product: Float32,
 ) -> None:
     statistics = block_of(scratch.statistics, block.head, block.scratch_block, shapes.statistics_layout())
-    lse, d_lse, sink_term = Float32(-math.inf), Float32(0), Float32(0)
+    spec, lse, d_lse = shapes.spec, Float32(-math.inf), Float32(0)
     if row < block.length:
         lse = call.lse[block.at(row)]
-    # A row with no key gets weights of 0. A loss on its LSE of -inf may have sent back NaN.
-    keyless = lse == -math.inf
-    if ~keyless & (cute.size(gradients.d_lse) > 0):
+    # A loss on an LSE of -inf may have sent back NaN.
+    empty = lse == -math.inf
+    if ~empty & (cute.size(gradients.d_lse) > 0):
         d_lse = gradients.d_lse[block.at(row)]
-    shift, delta = select(keyless, math.inf, lse * LOG2_E), select(keyless, 0.0, product - d_lse)
+    shift, delta, sink = lse * LOG2_E, product - d_lse, sink_of(call.options, block.head)
     if (row < block.span) & (cute.size(gradients.sink_terms) > 0):
-        sink_term = -exp2(call.options.sinks[block.head] * LOG2_E - shift) * delta
-        gradients.sink_terms[block.at(row)] = sink_term
-    if cutlass.const_expr(shapes.spec.precise):
+        gradients.sink_terms[block.at(row)] = select(empty, 0.0, -exp2((sink - lse) * LOG2_E) * delta)
+    # A row with no key gets weights of 0, whatever its sink and its dO.
+    keyless = empty | ~block.sees_a_key(spec, call, row)
+    if cutlass.const_expr(spec.precise):
         at = block.at(least(row, block.span - 1))
-        shift = select(keyless, math.inf, call.row_state[ROW_LOG_TOTAL, *at])
-        statistics[row, MAXIMUM] = select(keyless, 0.0, call.row_state[ROW_MAXIMUM, *at])
-    if cutlass.const_expr(shapes.spec.corrects_dq):
-        # The gradients of a row's logits, its sink's among them, sum to that of its LSE.
-        scratch.row_sums[block.head, block.scratch_block, row] = sink_term - d_lse
-    statistics[row, SHIFT], statistics[row, DELTA] = shift, delta
+        maximum, log_total = call.row_state[ROW_MAXIMUM, *at], call.row_state[ROW_LOG_TOTAL, *at]
+        shift, of_sink, of_keys = split_with_sink(Logits(spec, call.options), maximum, log_total, sink)
+        statistics[row, MAXIMUM] = select(keyless, 0.0, maximum)
+        if cutlass.const_expr(spec.corrects_dq):
+            wanted = of_sink * product + of_keys * d_lse  # the sum of the row's dS: see docs/precise.md
+            scratch.row_sums[block.head, block.scratch_block, row] = select(keyless, 0.0, -wanted)
+    statistics[row, SHIFT], statistics[row, DELTA] = (
+        select(keyless, math.inf, shift),
+        select(keyless, 0.0, delta),
+    )
 
 
 @cute.kernel

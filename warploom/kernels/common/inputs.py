@@ -10,6 +10,7 @@ from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, cache_type, element_type, itemsize, weight_type
 from warploom.kernels.common.convert import Converted, Transposed, Widened
 from warploom.kernels.common.gather import PackedStream, PagedStream, map_packed
+from warploom.kernels.common.mask import seen_rows
 from warploom.kernels.common.schedule import Scheduler, key_blocks
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import Record
@@ -43,7 +44,7 @@ class Sources(NamedTuple):
     def of(spec: KernelSpec, call: Call, shapes: InputShapes) -> "Sources":
         q = map_packed(call.q, shapes.q, spec.pack) if spec.pack > 1 else Mapped.of(call.q, shapes.q)
         k, v = (
-            Mapped.of(x, box._replace(rows=spec.page_rows or box.rows))
+            Mapped.of_rows(x, box._replace(rows=spec.page_rows or box.rows), seen_rows(spec, call)[1])
             for x, box in ((call.k, shapes.k), (call.v, shapes.v))
         )
         return Sources(q, k, v, call.serving.page_table if spec.serving else None)
@@ -84,9 +85,9 @@ class Inputs(Record):
         self.loaded: list[Stream] = [queries(smem, sources.q, shapes.q, q_buffer, 1, consumers)]
         self.operands: list[Any] = list(self.loaded)
         # Spare rows of Q and K reach only scores that a select drops.
-        for index, (kind, scrub) in enumerate(zip(kinds, (False, spec.ragged), strict=True)):
+        for index, (kind, zero_tail) in enumerate(zip(kinds, (False, spec.ragged), strict=True)):
             source, shape, readers = sources[1 + index], shapes[1 + index], converters if kind else consumers
-            stream = keys(smem, source, shape, buffers[index], spec.config.stages, readers, scrub)
+            stream = keys(smem, source, shape, buffers[index], spec.config.stages, readers, zero_tail)
             self.loaded.append(stream)
             self.operands.append(
                 kind(smem, stream, converted[index], consumers, converters) if kind else stream

@@ -21,19 +21,22 @@ def load_forward(
     tile = tiles.next()
     while tile.exists:
         blocks, width = key_blocks(tiles.spec, options, tile), tiles.spec.config.tile_k
-        keys = tile.other_place(blocks.edges_first(0) * width, tile.other_head)
+        keys = tile.other_place(tiles.spec, options, blocks.edges_first(0) * width, tile.other_head)
         # K goes first: Q's one buffer is the last to come free.
         if blocks.count > 0:
             k.load(keys)
         if cutlass.const_expr(tiles.spec.fp8_cache):
             if signed_scale(options, serving, tile) < 0:
-                q.load_negated(tile.own_place())
+                q.load_negated(tile.own_place(tiles.spec, options))
             else:
-                q.load(tile.own_place())
+                q.load(tile.own_place(tiles.spec, options))
         else:
-            q.load(tile.own_place())
+            q.load(tile.own_place(tiles.spec, options))
         for step in cutlass.range(1, blocks.count + 1, unroll=1):
-            values, keys = keys, tile.other_place(blocks.edges_first(step) * width, tile.other_head)
+            values, keys = (
+                keys,
+                tile.other_place(tiles.spec, options, blocks.edges_first(step) * width, tile.other_head),
+            )
             if step < blocks.count:
                 k.load(keys)
             v.load(values)
@@ -46,13 +49,13 @@ class Lagging(Record):
     def __init__(self, stream: Stream) -> None:
         self._stream, self._owed = (
             stream,
-            variables(Int32, 4, -1),
+            variables(Int32, 5, -1),
         )  # a place, whose head is -1 if there is none
 
     @at_caller
     def load(self, place: Place, rider: None) -> None:
         self.catch_up()
-        for field in range(4):
+        for field in range(5):
             self._owed[field] = place[field]
 
     @cute.jit
@@ -76,7 +79,7 @@ def load_backward(
     tile = tiles.next()
     while tile.exists:
         for index in cutlass.range_constexpr(len(held)):
-            held[index].load(tile.own_place())
+            held[index].load(tile.own_place(tiles.spec, options))
         blocks, first_block = other_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
         for index in cutlass.range_constexpr(len(sweeps)):
             for head in cutlass.range(
@@ -85,7 +88,9 @@ def load_backward(
                 for step in cutlass.range(blocks.count, unroll=1):
                     block = blocks.end - 1 - step
                     rider = _statistics_rider(scratch, head, first_block + block, statistics)
-                    _load_each(sweeps[index], tile.other_place(block * other_tile(spec), head), rider)
+                    _load_each(
+                        sweeps[index], tile.other_place(spec, options, block * other_tile(spec), head), rider
+                    )
             _catch_up(sweeps[index])
         tile = tiles.next()
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 from cutlass import Float32, Int32, Uint32
 
+from warploom.kernels.common.call import Call
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.tracing import ceil_quotient, compute, greatest, least, quotient, select
 from warploom.kernels.spec import KernelSpec
@@ -84,6 +85,21 @@ class Band(NamedTuple):
 
 def diagonal_offset(spec: KernelSpec, len_q: Integer, len_k: Integer) -> Integer:
     return len_k - len_q if spec.bottom_right else 0
+
+
+def seen_columns(spec: KernelSpec, band: Band) -> tuple[Integer, Integer]:
+    """The run of columns that some row sees. It reaches the corner that the diagonal passes through."""
+    if spec.bottom_right:
+        return band.first_column(0), band.columns
+    return 0, band.end_column(band.rows - 1)
+
+
+def seen_rows(spec: KernelSpec, call: Call) -> tuple[Any, Any]:
+    """Of a dense call: the queries that see a key, and the keys that a query sees. None is all of them."""
+    if spec.ragged or spec.mask == "full":
+        return None, None
+    band = Band.of(spec, call.q.shape[0], call.k.shape[0], call.options.left, call.options.right)
+    return seen_columns(spec, band.transposed()), seen_columns(spec, band)
 
 
 def apply_mask(

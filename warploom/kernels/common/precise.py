@@ -11,7 +11,15 @@ from warploom.kernels.common.call import element_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.pairs import both, exp2
-from warploom.kernels.common.softmax import FP8_SLACK, LN_2, LOWEST, Logits, OnlineSoftmax, combine_all
+from warploom.kernels.common.softmax import (
+    FP8_SLACK,
+    LOWEST,
+    Logits,
+    OnlineSoftmax,
+    combine_all,
+    sink_logit,
+    with_sink,
+)
 from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import Record, at_caller, elements, greatest, select, variables
 from warploom.kernels.spec import FP8, KernelSpec
@@ -60,17 +68,27 @@ class PreciseSoftmax(OnlineSoftmax):
             self.applied[row] = cute.math.fma(self.applied[row], self.decay[row], added)
 
     def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32, tuple[Any, ...]]:
-        maximum = cute.arch.fmax(self._scaled(self.maximum[row]), LOWEST)
-        top, decay, total = self.with_sink(like, self.total[row], maximum, sink)
-        _, _, applied = self.with_sink(like, self.applied[row], maximum, sink)
-        log_total = cute.math.log2(total, fastmath=True)
         top_key = like.across_lanes(self.top_key[row], greatest)
-        state = (
-            self.maximum[row],
-            select(top_key < 0, math.inf, top - maximum + log_total),
-            top_key.bitcast(Float32),
-        )
-        return select(applied == 0.0, 0.0, decay / applied), (top + log_total) * LN_2, state
+        maximum = select(top_key < 0, LOWEST, cute.arch.fmax(self._scaled(self.maximum[row]), LOWEST))
+        total, applied = (like.across_lanes(x[row], operator.add) for x in (self.total, self.applied))
+        decay, applied, _ = with_sink(applied, maximum, sink)
+        log_total = select(top_key < 0, math.inf, cute.math.log2(total, fastmath=True))
+        state = self.maximum[row], log_total, top_key.bitcast(Float32)
+        return select(applied == 0.0, 0.0, decay / applied), with_sink(total, maximum, sink)[2], state
+
+
+def split_with_sink(
+    logits: Logits, maximum: Float32, log_total: Float32, sink: Float32
+) -> tuple[Float32, Float32, Float32]:
+    """From a row's state: the log of its sum with the sink in it, the sink's weight, and the keys' weight.
+
+    Neither weight is taken as 1 less the other, which would leave nothing of a small one.
+    """
+    log_odds = sink_logit(sink) - (maximum if logits.factor is None else maximum * logits.factor) - log_total
+    odds = exp2(-cute.math.abs(log_odds))
+    larger, leads = 1.0 / (1.0 + odds), log_odds > 0.0
+    shift = log_total + cute.arch.fmax(log_odds, 0.0) + cute.math.log2(1.0 + odds, fastmath=True)
+    return shift, select(leads, larger, odds * larger), select(leads, odds * larger, larger)
 
 
 def make_softmax(logits: Logits, rows: int, slack: float = 0.0) -> OnlineSoftmax:

@@ -11,7 +11,7 @@ from cutlass import Constexpr, Int32, cute
 
 from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.mask import Band, Blocks, Integer, diagonal_offset
+from warploom.kernels.common.mask import Band, Blocks, Integer, diagonal_offset, seen_columns
 from warploom.kernels.common.plan import Entry, Plan, load_ints, store_ints
 from warploom.kernels.common.softmax import Logits
 from warploom.kernels.common.tma import Place
@@ -77,16 +77,18 @@ class Tile(NamedTuple):
     def exists(self) -> Any:
         return self.first_row >= 0
 
-    def own_place(self) -> Place:
-        return Place(self.start + self.first_row, self.head, self.sequence, self.length - self.first_row)
+    def own_place(self, spec: KernelSpec, options: Options) -> Place:
+        first, end = seen_columns(spec, self.band(spec, options).transposed())
+        return Place(self.start, self.head, self.sequence, end, first).below(self.first_row)
 
     def result_place(self, row: Int32) -> Place:
         """Results also cover the unused rows after the sequence."""
         row = self.first_row + row
         return Place(self.start + row, self.head, self.sequence, self.span - row)
 
-    def other_place(self, row: Int32, head: Int32) -> Place:
-        return Place(self.other_start + row, head, self.sequence, self.other_length - row)
+    def other_place(self, spec: KernelSpec, options: Options, row: Int32, head: Int32) -> Place:
+        first, end = seen_columns(spec, self.band(spec, options))
+        return Place(self.other_start, head, self.sequence, end, first).below(row)
 
     def band(self, spec: KernelSpec, options: Any) -> Band:
         """With the own side as rows."""

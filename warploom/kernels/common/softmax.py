@@ -165,17 +165,26 @@ class OnlineSoftmax(Record):
 
     def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32, tuple[Any, ...]]:
         """What to multiply the row's output by, its LSE, and any more state that the backward needs."""
-        top, decay, total = self.with_sink(like, self.total[row], self.maximum[row], sink)
-        lse = (top + cute.math.log2(total, fastmath=True)) * LN_2
+        total = like.across_lanes(self.total[row], operator.add)
+        decay, total, lse = with_sink(total, self.maximum[row], sink)
         return select(total == 0.0, 0.0, decay * cute.arch.rcp_approx(total)), lse, ()
 
-    @staticmethod
-    def with_sink(like: Fragment, total: Float32, maximum: Float32, sink: Float32) -> tuple[Any, Any, Any]:
-        """The row's maximum, the decay of its keys, and its sum. A sink of -inf is no sink."""
-        total, sink = like.across_lanes(total, operator.add), sink * LOG2_E
-        top = cute.arch.fmax(maximum, sink)
-        decay = exp2(maximum - top)
-        return top, decay, cute.math.fma(total, decay, exp2(sink - top))
+
+def sink_logit(sink: Float32) -> Float32:
+    """In base 2, where the largest finite sinks would overflow. A sink of -inf is no sink."""
+    logit = cute.arch.fmax(cute.arch.fmin(sink * LOG2_E, -LOWEST, nan=True), LOWEST, nan=True)
+    return select(sink == -math.inf, sink, logit)
+
+
+def with_sink(total: Float32, maximum: Float32, sink: Float32) -> tuple[Float32, Float32, Float32]:
+    """Add the sink to a row's sum. Returns what that did to the keys' weights, the new sum, and the LSE."""
+    logit = sink_logit(sink)
+    top = cute.arch.fmax(maximum, logit)
+    decay = exp2(maximum - top)
+    total = cute.math.fma(total, decay, exp2(logit - top))
+    log_total = cute.math.log2(total, fastmath=True)
+    # A sink that leads skips the trip through base 2: the backward takes its weight from sink - LSE.
+    return decay, total, select(logit >= maximum, sink + log_total * LN_2, (top + log_total) * LN_2)
 
 
 @cute.jit

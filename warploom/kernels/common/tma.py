@@ -11,7 +11,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from warploom.kernels.common.call import VECTOR, VECTOR_BYTES, batch_entry
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, greatest, quotient, variables
+from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, greatest, least, quotient, variables
 
 _PATTERN_BYTES = 1024  # a swizzle repeats after at most this much
 _SIGN_BITS = {1: 0x80808080, 2: 0x80008000}  # in a word, by the size of an element
@@ -97,13 +97,18 @@ def allocate(smem: Any, dtype: Any, elements: int) -> cute.Pointer:
 
 
 class Place(NamedTuple):
-    """Where a tile starts, and how many of its rows belong to its sequence."""
+    """Where a tile starts. Its rows [skipped, rows) count: the others may hold anything."""
 
     row: Int32
     head: Int32
     sequence: Int32
     rows: Int32
+    skipped: Int32 = 0
     column: Int32 = 0
+
+    def below(self, rows: Int32) -> "Place":
+        skipped = self.skipped if isinstance(self.skipped, int) else self.skipped - rows  # 0 costs no code
+        return self._replace(row=self.row + rows, rows=self.rows - rows, skipped=skipped)
 
 
 class Mapped(NamedTuple):
@@ -120,6 +125,16 @@ class Mapped(NamedTuple):
         layout = cute.make_composed_layout(box.swizzle(), 0, panel)
         atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, layout, (box.rows, box.panel))
         return Mapped(atom, coordinates, tensor)
+
+    @staticmethod
+    def of_rows(tensor: cute.Tensor, box: TileShape, rows: tuple[Int32, Int32] | None) -> "Mapped":
+        """For loads that find zeros outside the rows [first, end). None is all rows."""
+        if rows is None:
+            return Mapped.of(tensor, box)
+        first, end = rows
+        layout = cute.make_layout((end - first, *tensor.shape[1:]), stride=tensor.stride)
+        part = Mapped.of(cute.make_tensor(cute.domain_offset((first, 0, 0, 0), tensor).iterator, layout), box)
+        return Mapped(part.atom, cute.domain_offset((-first, 0, 0, 0), part.coordinates), tensor)
 
     def prefetch(self) -> None:
         cpasync.prefetch_descriptor(self.atom)
@@ -140,8 +155,9 @@ class Mapped(NamedTuple):
 class Stream(Channel):
     """A channel whose stages are tiles of one tensor, loaded by TMA.
 
-    TMA fills in zeros only past the end of the whole tensor. Past the end of a ragged sequence lie other
-    rows, and a NaN there would survive a weight of 0. With `scrub`, the loader clears those rows.
+    A NaN in a row that does not count would survive a weight of 0. A dense kernel's tensor map leaves such
+    rows out, and TMA fills in zeros. Each ragged sequence has its own, at either end: with `zero_tail`, the
+    loader clears them.
     """
 
     def __init__(
@@ -152,10 +168,10 @@ class Stream(Channel):
         buffer: cute.Pointer,
         stages: int,
         consumer_warps: int,
-        scrub: bool = False,
+        zero_tail: bool = False,
     ) -> None:
         super().__init__(smem, stages, consumer_warps)
-        self.source, self.shape, self.buffer, self._scrub = source, shape, buffer, scrub
+        self.source, self.shape, self.buffer, self._zero_tail = source, shape, buffer, zero_tail
         self.tiles = shape.at(buffer, stages)
         self.corner: tuple[Int32, Int32] | None = None  # of this CTA's part, if a pair shares each tile
         # A tile that the loader edits lands on a barrier of its own.
@@ -174,11 +190,9 @@ class Stream(Channel):
     def load(self, place: Place, rider: "Rider | None" = None) -> None:
         """For a whole warp. A rider's bytes complete together with the tile's."""
         if self.corner:
-            place = place._replace(
-                row=place.row + self.corner[0], rows=place.rows - self.corner[0], column=self.corner[1]
-            )
+            place = place.below(self.corner[0])._replace(column=self.corner[1])
         self.acquire()
-        if self._scrub:
+        if self._zero_tail:
             _load_maybe_partial(self, place, rider)
         else:
             self.copy(place, rider, self.full)
@@ -224,23 +238,27 @@ def _negate(stream: Stream) -> None:
 
 @cute.jit
 def _load_maybe_partial(stream: Stream, place: Place, rider: Any) -> None:
-    if place.rows < stream.shape.rows:
-        stream.copy_and_edit(place, rider, partial(_clear_rows, stream, greatest(place.rows, 0)))
+    if (place.rows < stream.shape.rows) | (place.skipped > 0):
+        stream.copy_and_edit(place, rider, partial(_zero_tails, stream, place))
     else:
         stream.copy(place, rider, stream.full)
         stream.advance()
 
 
+def _zero_tails(stream: Stream, place: Place) -> None:
+    rows = stream.shape.rows
+    _zero_rows(stream, 0, greatest(least(place.skipped, rows), 0))
+    _zero_rows(stream, greatest(least(place.rows, rows), 0), rows)
+
+
 @cute.jit
-def _clear_rows(stream: Stream, first: Int32) -> None:
-    """The swizzle keeps each 16 bytes in their row, so in a panel the last rows are one span."""
+def _zero_rows(stream: Stream, first: Int32, end: Int32) -> None:
+    """The swizzle keeps each 16 bytes in their row, so in a panel a run of rows is one span."""
     shape, zeros = stream.shape, variables(Int32, VECTOR_BYTES // 4, 0)
     per_row = shape.panel // shape.vector
     layout = cute.make_layout((cute.size(zeros), shape.rows * per_row, shape.panels, stream.stages))
     vectors = cute.make_tensor(cute.recast_ptr(stream.buffer, dtype=Int32), layout)
-    for vector in cutlass.range(
-        first * per_row + cute.arch.lane_idx(), shape.rows * per_row, WARP_SIZE, unroll=1
-    ):
+    for vector in cutlass.range(first * per_row + cute.arch.lane_idx(), end * per_row, WARP_SIZE, unroll=1):
         for panel in cutlass.range_constexpr(shape.panels):
             cute.autovec_copy(zeros, vectors[None, vector, panel, stream.stage])
 

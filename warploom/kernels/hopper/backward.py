@@ -29,7 +29,7 @@ from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.gradients import Gradients, Scratch, surround
 from warploom.kernels.common.loads import load_backward
-from warploom.kernels.common.mask import apply_mask
+from warploom.kernels.common.mask import apply_mask, seen_rows
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.precise import make_row_sums
 from warploom.kernels.common.results import clear_if
@@ -134,7 +134,7 @@ class Pipeline(Record):
                 buffers[name],
                 n,
                 warps,
-                scrub=spec.ragged,
+                zero_tail=spec.ragged,
             )
             for name, n in depths.items()
         )
@@ -367,11 +367,12 @@ def launch(
     spec: KernelSpec, call: Call, gradients: Gradients, scratch: Scratch, plans: Any, stream: CUstream
 ) -> None:
     shapes, work = Shapes(spec), Work.of(spec, call, plans[1])
+    queries, keys = seen_rows(spec, call)
     tensors = Tensors(
-        Mapped.of(call.q, shapes.q),
-        Mapped.of(call.k, shapes.k),
-        Mapped.of(call.v, shapes.v),
-        Mapped.of(gradients.d_out, shapes.d_out),
+        Mapped.of_rows(call.q, shapes.q, queries),
+        Mapped.of_rows(call.k, shapes.k, keys),
+        Mapped.of_rows(call.v, shapes.v, keys),
+        Mapped.of_rows(gradients.d_out, shapes.d_out, queries),
         Mapped.of(gradients.dk, shapes.k._replace(rows=mma.WARP_ROWS), store=True),
         Mapped.of(gradients.dv, shapes.v._replace(rows=mma.WARP_ROWS), store=True),
     )
