@@ -104,6 +104,12 @@ def test_indices_without_a_mask_are_the_keys_that_a_query_sees():
     torch.testing.assert_close(attend(indices=indices), naive((ahead == 0) | (ahead == -2)))
 
 
+def test_block_indices_are_refused_in_a_packed_batch():
+    cu = ints(0, 2, 12)
+    with pytest.raises(NotImplementedError, match="block_indices are chosen across the documents"):
+        attend(block_indices=torch.zeros(2, 2, 6, 1), cu_seq_lens_q=cu, cu_seq_lens_k=cu)
+
+
 def test_offsets_part_documents_under_a_matrix_too():
     cu, documents = ints(0, 2, 6, 11, 12), ints(0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 3).view(2, 1, 6)
     expected = naive(CAUSAL & (documents[..., None] == documents[:, None]))

@@ -54,6 +54,10 @@ def attention(
 
     masks = []  # that a key must all pass
     if block_indices is not None:
+        if cu_seq_lens_q is not None:
+            raise NotImplementedError(
+                "block_indices are chosen across the documents of cu_seq_lens_q: pad instead"
+            )
         masks.append(selections.blocks(module, block_indices, cache_position, key))
     if indices is not None and not isinstance(mask, Tensor):
         masks.append(selections.listed(indices, key.shape[2]))
