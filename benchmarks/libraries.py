@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor
 from warploom.emulator import Device
 from warploom.emulator.barriers import MBarrier
 from warploom.emulator.launch import Launch
+from warploom.harness.dsl_host import Host, align_allocations, aligned
 from warploom.interface import dispatch
 from warploom.interface.arguments import make_problem
 from warploom.kernels import cache
@@ -80,11 +80,9 @@ class FlashAttention4:
     """Importing it patches the DSL, so it needs a process of its own."""
 
     def __init__(self, arch: str) -> None:
-        sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-        from tests.peers.flash_attention import Host, aligned
-
-        self.arch, self._aligned, self._folder = arch, aligned, tempfile.TemporaryDirectory()
-        self._host = Host(arch, self._folder.name)
+        self.arch, self._folder = arch, tempfile.TemporaryDirectory()
+        self._host = Host(arch, Path(self._folder.name), 2, lambda *call: self._device.call(*call))
+        align_allocations()
         os.environ["FLASH_ATTENTION_NUM_SMS"] = str(CHIPS[arch].sm_count)  # for its choice of configuration
         from flash_attn.cute import interface
 
@@ -114,11 +112,11 @@ class FlashAttention4:
         return config.tile_m, config.tile_n * ctas
 
     def run(self, call: Call, batch: int, len_q: int, len_k: int) -> list[Launch]:
-        self._host.device = Device(self.arch, schedule="early", sm_count=1, allow_warnings=True, trace=True)
+        self._device = Device(self.arch, schedule="early", sm_count=1, allow_warnings=True, trace=True)
         # At dim 256 its forward has a wait that the sanitizer cannot prove safe. Only its time counts here.
         with mock.patch.object(MBarrier, "note_wait"):
             self._call(call, *call.operands(batch, len_q, len_k), len_q, len_k)
-        return self._host.device.launches
+        return self._device.launches
 
     def compile_seconds(self) -> float:
         return self._host.compile_seconds
@@ -131,12 +129,12 @@ class FlashAttention4:
             theirs |= {"window_size_left": call.left, "window_size_right": 0}
         if call.packed:
             theirs |= {"max_seqlen_q": len_q, "max_seqlen_k": len_k}
-        q, k, v = map(self._aligned, tensors)
+        q, k, v = map(aligned, tensors)
         if call.kind == "forward":
             self._interface._flash_attn_fwd(q, k, v, **theirs)
         else:  # what the backward does depends on no value
             lse = torch.zeros(q.shape[:-1]).mT.contiguous() + 10
-            self._interface._flash_attn_bwd(q, k, v, q, q, self._aligned(lse), **theirs)
+            self._interface._flash_attn_bwd(q, k, v, q, q, aligned(lse), **theirs)
 
 
 class _Chosen(Exception):

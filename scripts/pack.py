@@ -1,10 +1,11 @@
-"""Pack warploom for an offline GPU machine that has only torch, numpy, pytest and a C compiler.
+"""Pack `warploom verify` for an offline GPU machine that has only torch, numpy and a C compiler.
 
 There, unpack it and run its `run.py`. Packing needs the development install and a package index, and no GPU.
 """
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,98 +13,103 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from warploom.commands import precompile
-from warploom.interface import targets
+from warploom.commands import precompile, selection
+from warploom.interface import bundle, targets
+from warploom.kernels import cache
 from warploom.kernels.spec import KernelSpec
-from warploom.native import driver
+from warploom.native import cubin, driver
+from warploom.timing.chips import CHIPS
+from warploom.tuner.search import candidates
+from warploom.verify import plan, step
+from warploom.verify.place import Place
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_BYTES = 60_000_000
-# What warploom imports beyond the requirements of torch, numpy and pytest.
+# What warploom imports beyond the requirements of torch and numpy.
 LIBRARIES = [
-    "apache-tvm-ffi",
-    "cloudpickle",
-    "markdown-it-py",
-    "mdurl",
-    "ml_dtypes",
-    "platformdirs",
-    "pyelftools",
-    "rich",
+    *("apache-tvm-ffi", "cloudpickle", "einops", "ml_dtypes", "platformdirs", "pyelftools"),
+    *("rich", "markdown-it-py", "mdurl", "pygments"),
 ]
-DEVICE_CHECKS = ["tests/dropin/test_devices.py"]
-KERNEL_CHECKS = [
-    f"tests/kernels/test_{name}.py" for name in ("matrix", "values", "memory", "sizes", "determinism")
-]
+QUICK = ["causal-64", "time/gpt-oss-4k"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", choices=targets.ARCHITECTURES, required=True)
-    parser.add_argument("--python", metavar="3.N", help="the machine's Python (default: this one)")
+    parser.add_argument(
+        "--python",
+        type=python_version,
+        default=f"3.{sys.version_info.minor}",
+        metavar="3.N",
+        help="the machine's Python (default: this one)",
+    )
     parser.add_argument("--output", type=Path, help="default: dist/warploom-ARCH.tar.gz")
-    parser.add_argument("--quick", action="store_true", help="only the device checks, and one timed shape")
+    parser.add_argument("--configs", type=selection.positive, default=3, help="of each kernel (default: 3)")
+    parser.add_argument("--quick", action="store_true", help="only two rungs, and one timed shape")
     arguments = parser.parse_args()
-    name = f"warploom-{arguments.arch}"
+    if bundle.active():
+        parser.error("unset WARPLOOM_BUNDLE: the pack gets a bundle of its own")
+    arch, only, name = arguments.arch, QUICK * arguments.quick, f"warploom-{arguments.arch}"
     output = arguments.output or ROOT / "dist" / f"{name}.tar.gz"
     output.parent.mkdir(parents=True, exist_ok=True)
 
-    timed = (
-        {"dims": [64], "masks": ["causal"]}
-        if arguments.quick
-        else {"dims": [64, 128], "masks": ["full", "causal"]}
-    )
-    checks = DEVICE_CHECKS + ([] if arguments.quick else KERNEL_CHECKS)
     with tempfile.TemporaryDirectory() as temporary:
         stage = Path(temporary, name)
-        add_libraries(stage / "site", arguments.python)
-        add_sources(stage)
-        precompile.build(specs(arguments.arch, arguments.quick, **timed), stage / "bundle")
-        (stage / "plan.json").write_text(json.dumps({"arch": arguments.arch, "checks": checks, **timed}))
+        add_runtime(stage, arguments.python)
+        add_bundle(stage / "bundle", arch, only, arguments.configs)
+        record = [sys.executable, ROOT / "scripts" / "record_fa4.py", stage / "bundle", "--arch", arch]
+        # That library warns at length of what the DSL deprecates.
+        recorded = subprocess.run([*record, *(["--only", *only] if only else [])], stderr=subprocess.PIPE)
+        if recorded.returncode:
+            sys.exit(f"recording FlashAttention-4 failed:\n{recorded.stderr.decode()[-3000:]}")
+        (stage / "pack.json").write_text(json.dumps({"arch": arch, "python": arguments.python, "only": only}))
         with tarfile.open(output, "w:gz", compresslevel=6) as archive:
             archive.add(stage, name)
 
     size = output.stat().st_size
-    print(f"{output}: {size / 1e6:.1f} MB\nOn the machine: tar xf {output.name} && python {name}/run.py")
+    print(
+        f"{output}: {size / 1e6:.1f} MB, for Python {arguments.python} and a CUDA {driver.flavour()} driver"
+    )
+    print(f"On the machine: tar xf {output.name} && python{arguments.python} {name}/run.py")
     if size >= MOST_BYTES:
         sys.exit(f"that is over the limit of {MOST_BYTES / 1e6:.0f} MB")
 
 
-def specs(arch: str, quick: bool, dims: list[int], masks: list[str]) -> list[KernelSpec]:
-    sys.path.insert(0, str(ROOT))  # the tests say which kernels they need
-    from tests.dropin.test_devices import VARIANTS
-    from tests.kernels.cases import CAUSAL, SHARED
-
-    timed = [CAUSAL.with_dim(dim)._replace(mask=mask) for dim in dims for mask in masks]
-    variants = [*VARIANTS, *timed, *([] if quick else SHARED)]
-    return list(dict.fromkeys(each.spec(kind, arch) for each in variants for kind in ("forward", "backward")))
+def python_version(text: str) -> str:
+    if not re.fullmatch(r"3\.1[1-9]", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version from 3.11 on, such as 3.12")
+    return text
 
 
-def add_libraries(site: Path, python: str | None) -> None:
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-compile",
-        "--target",
-        site,
-    ]
-    wheels = ["--only-binary=:all:", *(["--python-version", python] if python else [])]
-    subprocess.run([*install, *wheels, "--constraint", ROOT / "constraints.txt", *LIBRARIES], check=True)
+def add_runtime(stage: Path, python: str) -> None:
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    wheels = ["--only-binary=:all:", "--python-version", python, "--constraint", ROOT / "constraints.txt"]
+    subprocess.run([*install, "--target", stage / "site", *wheels, *LIBRARIES], check=True)
     runtime = driver.runtime_library()
-    destination = site.joinpath(*runtime.parts[-4:])  # where it lies in the DSL's own package
+    destination = stage.joinpath("site", *runtime.parts[-4:])  # where it lies in the DSL's own package
     destination.parent.mkdir(parents=True)
     shutil.copy(runtime, destination)
-
-
-def add_sources(stage: Path) -> None:
-    for folder in "warploom", "tests", "benchmarks":
-        shutil.copytree(ROOT / folder, stage / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in "pyproject.toml", "LICENSE":
-        shutil.copy(ROOT / file, stage)
+    shutil.copytree(ROOT / "warploom", stage / "site/warploom", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "LICENSE", stage)
     shutil.copy(ROOT / "scripts" / "run_pack.py", stage / "run.py")
+
+
+def add_bundle(folder: Path, arch: str, only: list[str], configs: int) -> None:
+    """Each kernel has its default config, and then the tuner's first candidates, less those that spill."""
+    steps = plan.steps(Place(arch, "cuda", arch, CHIPS[arch].sm_count))
+    names = step.chosen([each.name for each in steps], only)
+    defaults = dict.fromkeys(spec for each in steps if each.name in names for spec in each.kernels)
+    specs = [
+        spec._replace(config=config)
+        for spec in defaults
+        for config in list(dict.fromkeys([spec.config, *candidates(spec, configs)]))[:configs]
+    ]
+    precompile.build(specs)
+    precompile.build([spec for spec in specs if spec in defaults or not spills(spec)], folder)
+
+
+def spills(spec: KernelSpec) -> bool:
+    return any(each.stack_bytes for each in cubin.resources(cache.get(spec).cubin).values())
 
 
 if __name__ == "__main__":

@@ -1,86 +1,63 @@
-"""Run a pack's checks and timings, within eight minutes. scripts/pack.py puts this in it as `run.py`."""
+"""Run `warploom verify` from this pack, within eight minutes. Other arguments, such as --only, go to it."""
+
+# scripts/pack.py puts this in the pack as run.py. An older Python must get as far as the version check.
 
 import argparse
 import json
 import os
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
-from typing import Any
 
 HERE = Path(__file__).resolve().parent
-# The most that each step may take. Together they stay under eight minutes.
-SECONDS = {"info": 45, "checks": 300, "timings": 120}
-INFO = """
-import sys, warploom.cli, warploom.commands.selection as selection
-arch, needs_gpu = sys.argv[1:]
-status = warploom.cli.main(["info", "--arch", arch, "--dims", "64", "--layouts", "dense"])
-missing = needs_gpu == "True" and arch not in selection.local_architectures()
-sys.exit(f"this machine has no {arch} GPU: to rehearse, pass --emulate" if missing else status)
-"""
+SECONDS = 450  # which leaves half a minute to start and to stop
+FAILED_RUN = 2
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--emulate", action="store_true", help="rehearse on the CPU, with tiny timed shapes")
-    parser.add_argument("--results", type=Path, default=HERE / "results", help="a folder for the logs")
-    parser.add_argument("--no-limit", action="store_true", help="let every step take as long as it needs")
-    arguments = parser.parse_args()
-    plan, results = read_plan(), arguments.results.resolve()
-    results.mkdir(parents=True, exist_ok=True)
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE / "site")]),
-        "PYTHONUNBUFFERED": "1",
-        "WARPLOOM_BUNDLE": str(HERE / "bundle"),
-        **({"CUDA_VISIBLE_DEVICES": ""} if arguments.emulate else {}),
-    }
-    timed = ["--suites", "dense", "--lengths", 1024, 4096, 16384]
-    timed += ["--dims", *plan["dims"], "--masks", *plan["masks"], "--json", results / "timings.json"]
-    steps = {
-        "info": ["-c", INFO, plan["arch"], not arguments.emulate],
-        "checks": ["-m", "pytest", "-p", "run", "-q", "-rs", "--tb=short", *plan["checks"]],
-        "timings": ["benchmarks/attention_gpu.py", *timed, *["--emulate", plan["arch"]] * arguments.emulate],
-    }
-    passed = True
-    for name, command in steps.items():
-        start, limit = time.monotonic(), None if arguments.no_limit else SECONDS[name]
-        status = run_step([sys.executable, *map(str, command)], environment, results / f"{name}.txt", limit)
-        seconds = time.monotonic() - start
-        verdict = "passed" if status == 0 else "ran out of time" if limit and seconds >= limit else "FAILED"
-        print(f"== {name} {verdict} in {seconds:.0f} s", flush=True)
-        passed &= status == 0
-        if name == "info" and not passed:
-            break
-    return int(not passed)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--emulate", action="store_true", help="rehearse on the CPU, at small sizes")
+    parser.add_argument("--results", type=Path, default=HERE / "results", help="a folder for the report")
+    parser.add_argument("--no-limit", action="store_true", help="take as long as it needs")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="run these steps alone")
+    arguments, others = parser.parse_known_args()
+    pack, python = json.loads((HERE / "pack.json").read_text()), f"3.{sys.version_info.minor}"
+    if python != pack["python"]:
+        remedy = f"run it with python{pack['python']}, or pack it again with --python {python}"
+        print(
+            f"this pack needs Python {pack['python']}, and this is Python {python}: {remedy}", file=sys.stderr
+        )
+        return FAILED_RUN
+
+    only = arguments.only or pack["only"]
+    flags = ["--json", str(arguments.results / "verify.json"), *(["--only", *only] if only else [])]
+    flags += ["--emulate", pack["arch"]] if arguments.emulate else []
+    flags += [] if arguments.no_limit else ["--seconds", str(SECONDS)]
+    paths = os.pathsep.join(filter(None, [str(HERE / "site"), os.environ.get("PYTHONPATH")]))
+    variables = dict(os.environ, PYTHONPATH=paths, WARPLOOM_BUNDLE=str(HERE / "bundle"))
+    # -P keeps a checkout in the current folder from taking the pack's place.
+    command = [sys.executable, "-P", "-u", "-m", "warploom", "verify", *flags, *others]
+    try:
+        arguments.results.mkdir(parents=True, exist_ok=True)
+        return run_and_log(command, variables, arguments.results / "verify.txt")
+    except OSError as error:
+        print(f"cannot write the report in {arguments.results} ({error}): choose --results", file=sys.stderr)
+        return FAILED_RUN
 
 
-def read_plan() -> dict[str, Any]:
-    return json.loads((HERE / "plan.json").read_text())
-
-
-def run_step(command: list[str], environment: dict[str, str], log: Path, limit: float | None) -> int:
-    """In a process of its own, since nothing else stops a kernel that hangs."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with log.open("w") as file, subprocess.Popen(command, cwd=HERE, env=environment, **pipes) as process:
-        timer = threading.Timer(limit or threading.TIMEOUT_MAX, process.kill)
-        timer.daemon = True
-        timer.start()
-        for line in process.stdout:
-            print(line, end="", flush=True)
-            file.write(line)
-        timer.cancel()
-    return process.returncode
-
-
-def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
-    """As a pytest plugin: keep the tests that run on a GPU of the pack's architecture."""
-    arch = read_plan()["arch"]
-    kept = [each for each in items if "machine" in each.fixturenames and each.callspec.params["arch"] == arch]
-    config.hook.pytest_deselected(items=[each for each in items if each not in kept])
-    items[:] = kept
+def run_and_log(command: list, variables: dict, path: Path) -> int:
+    with path.open("wb", buffering=0) as log:
+        process = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        while True:
+            try:
+                chunk = process.stdout.read1(4096)
+            except KeyboardInterrupt:  # the command has had it too, and has a report to give
+                continue
+            if not chunk:
+                return process.wait()
+            log.write(chunk)
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ import json
 import multiprocessing
 import os
 import platform
+import re
 import signal
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -20,9 +22,11 @@ from tests.serving.caches import FP8, Step
 from warploom import cli
 from warploom.commands import precompile
 from warploom.interface import bundle, dispatch, targets
+from warploom.interface.arguments import make_problem
 from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec, most_blocks, plan_ints
 from warploom.native.binary import Binary
+from warploom.store import errata
 
 ARCH = targets.ARCHITECTURES[0]
 SPEC = DENSE.spec("forward", ARCH)
@@ -198,6 +202,7 @@ def test_a_bundle_grows_and_a_kernel_that_it_lacks_is_an_error(compiled, folder)
     assert len(compiled()) == 2
 
 
+@pytest.mark.filterwarnings("ignore:the bundle")
 def test_a_later_release_opens_format_1_and_keeps_its_tiles(folder):
     """The manifest is spelt out, with the fields of the first release: it must never be edited to pass."""
     bundle.add(folder, {SPEC: stand_in(SPEC)}, {})
@@ -308,3 +313,105 @@ def test_info_says_where_each_kernel_would_come_from(compiled, folder, capsys, m
     assert f"{SPEC.name}: from the cache" in printed
     assert "causal: compiled at its first call" in printed
     assert compiled() == [SPEC.name]
+
+
+@pytest.mark.parametrize("damage", ["lost", "damaged"])
+def test_info_fails_on_a_broken_bundle_whatever_it_lists(folder, damage, capsys):
+    bundle.add(folder, {SPEC: stand_in(SPEC)}, {})
+    edit_manifest(folder, lambda manifest: manifest["kernels"][0].pop("built_with"))
+    assert command("info") == 0
+    (file,) = folder.glob("*.zip")
+    file.unlink() if damage == "lost" else os.truncate(file, 100)
+    for text in "info", f"info --arch {ARCH} --dims 64 --layouts dense":
+        bundle.active.cache_clear()
+        assert command(text) == 1
+        printed = capsys.readouterr().out
+        assert f"{damage} {file.name}" in printed
+        assert "from the bundle" not in printed
+
+
+def test_a_cut_cache_entry_is_not_counted_on(compiled, capsys):
+    precompile.build([SPEC])
+    os.truncate(cache.entry_path(SPEC), 100)
+    (cache.folder() / "dangling.zip").symlink_to("nowhere")
+    assert command(f"info --arch {ARCH} --dims 64 --layouts dense") == 0
+    assert f"{SPEC.name}: compiled at its first call" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:warploom cannot write")
+def test_precompile_fails_on_a_full_disk(compiled):
+    cache.folder().mkdir()
+    cache.entry_path(SPEC).with_suffix(".partial").symlink_to("/dev/full")
+    with pytest.raises(SystemExit, match="1 of 1 kernels could not be written"):
+        command(f"precompile --arch {ARCH} --dims 64 --layouts dense --passes forward")
+
+
+def test_a_huge_manifest_is_refused_unread(folder):
+    folder.mkdir()
+    with (folder / bundle.MANIFEST).open("wb") as file:
+        file.truncate(2**36)
+    with pytest.raises(RuntimeError, match="larger than the limit of 32 MiB"):
+        bundle.active()
+
+
+@pytest.mark.parametrize(("page_size", "rows", "columns"), [(16, 16, 1), (16, 16, 3), (0, 512, 1)])
+def test_precompile_covers_a_table_of_any_width(arch, page_size, rows, columns, compiled):
+    """`cache_batch_idx` becomes a table of one column."""
+    assert command(f"precompile --arch {arch} --jobs 1 --passes forward --page-sizes {page_size}") == 0
+    q, pages = torch.zeros(1, 1, 1, 128).bfloat16(), torch.zeros(4, rows, 1, 128).bfloat16()
+    table = torch.zeros(1, columns, dtype=torch.int32)
+    with warploom.emulate(arch):
+        assert (
+            warploom.explain(q, pages, pages, page_table=table, num_splits=0, causal=True).kernel
+            in compiled()
+        )
+
+
+def test_a_bundle_holds_several_configs_and_calls_get_the_first(folder):
+    specs = [SPEC._replace(config=config) for config in (Config(64, 64, 2), Config(128, 128, 2))]
+    bundle.add(folder, {spec: stand_in(spec) for spec in specs}, {})
+    q = torch.zeros(1, 8, 1, 64).bfloat16()
+    with warploom.emulate(ARCH):
+        chosen = [
+            warploom.explain(q, q, q, causal=True, config=each).kernel for each in (None, specs[1].config)
+        ]
+    assert chosen == [spec.name for spec in specs]
+    assert [targets.compiled(spec) for spec in specs] == list(map(stand_in, specs))
+
+
+@pytest.mark.parametrize(
+    ("len_k", "options", "fault"),
+    [
+        (8, {"window_size": (3, 0)}, None),
+        (20, {"causal": True}, None),
+        (20, {"window_size": (3, 0)}, "memory that no row sees"),
+        (20, {"causal": True, "bottom_right": False}, "memory that no row sees"),
+        (8, {"learnable_sink": torch.zeros(1)}, "if one is beyond"),
+    ],
+)
+@pytest.mark.parametrize("revision", [0, 1])
+def test_an_old_kernel_that_may_be_wrong_for_a_call_warns_once(
+    len_k, options, fault, revision, folder, monkeypatch
+):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(errata, "_lacks_avx512", lambda: False)
+    q, k = (torch.zeros(1, rows, 1, 64).bfloat16() for rows in (8, len_k))
+    spec = dispatch.default_spec("forward", make_problem(q, k, k, **options), ARCH)._replace(
+        revision=revision
+    )
+    bundle.add(folder, {spec: stand_in(spec)}, {})
+    with warploom.emulate(ARCH), warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            warploom.explain(q, k, k, **options)
+    assert len(caught) == bool(fault and not revision)
+    assert all(re.search(f"{fault}.*warploom precompile --bundle", str(each.message)) for each in caught)
+
+
+@pytest.mark.filterwarnings("ignore:the bundle")
+def test_the_passes_of_a_precise_call_with_a_sink_come_from_one_revision(folder):
+    q, options = torch.zeros(1, 8, 1, 64).bfloat16(), {"precise": True, "learnable_sink": torch.zeros(1)}
+    problem = make_problem(q, q, q, **options)
+    specs = [dispatch.default_spec(kind, problem, ARCH) for kind in ("forward", "backward")]
+    bundle.add(folder, {specs[0]: stand_in(SPEC), specs[1]._replace(revision=0): stand_in(SPEC)}, {})
+    with warploom.emulate(ARCH), pytest.raises(RuntimeError, match="from two releases"):
+        warploom.explain(q, q, q, **options)

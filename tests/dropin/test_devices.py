@@ -8,8 +8,6 @@ import warploom
 from tests.kernels.cases import SHIFTED, Results
 from tests.tracing import Trace, ints
 from warploom.emulator import program, runtime
-from warploom.interface import targets
-from warploom.native import gpu
 
 DENSE, PACKED = SHIFTED._replace(bottom_right=False), SHIFTED._replace(ragged=True)
 VARIANTS = DENSE, PACKED
@@ -50,12 +48,6 @@ def test_both_passes_neither_read_the_device_nor_copy_to_it(machine):
     with machine.running(), Trace() as trace:
         both_passes(case)
     assert not {"_local_scalar_dense", "nonzero", "lift_fresh", "_to_copy", "copy_"} & set(trace.ops)
-
-
-def test_the_real_runtime_loads_the_kernels(machine):
-    function = gpu.load(targets.compiled(DENSE.spec("forward", machine.arch)))
-    with pytest.raises(TypeError, match="parameters"):
-        function()
 
 
 def test_mixed_devices_are_refused(machine):

@@ -1,19 +1,18 @@
 """FlashAttention-4 on the emulator. `call` is for tests; the rest runs in the process that it starts."""
 
-import os
 import subprocess
 import sys
 import tempfile
 import time
-import types
 import warnings
 from pathlib import Path
 from unittest import mock
 
 import torch
 
+from warploom.harness.dsl_host import Host, align_allocations, aligned
+
 ROOT = Path(__file__).parents[2]
-GPU_ALIGNMENT = 512
 
 
 def call(arch, cases):
@@ -27,61 +26,18 @@ def call(arch, cases):
         return torch.load(exchange)
 
 
-def aligned(tensor):
-    """A copy that is aligned like a GPU's allocation. The CPU's allocator gives 64 bytes."""
-    size = tensor.untyped_storage().nbytes() // tensor.itemsize
-    buffer = tensor.new_empty(size + GPU_ALIGNMENT)
-    skip = -buffer.data_ptr() % GPU_ALIGNMENT // tensor.itemsize
-    return buffer.as_strided(tensor.shape, tensor.stride(), skip).detach().copy_(tensor)
-
-
-def _aligning(factory):
-    return lambda *args, **kwargs: aligned(factory(*args, **kwargs))
-
-
-class Host:
-    """Makes the library believe in a GPU, and sends what it compiles to the current emulated device."""
+class Emulated:
+    """Sends what the library compiles to an emulated device."""
 
     def __init__(self, arch, folder, sm_count=2):
-        os.environ["FLASH_ATTENTION_ARCH"] = arch.replace("sm", "sm_")
-        os.environ["CUTE_DSL_ARCH"] = arch.replace("sm", "sm_") + "a"
-        os.environ["FLASH_ATTENTION_NUM_SMS"] = str(sm_count)
-        import cutlass
-        from cutlass import cute
+        self.arch, self.sm_count, self.device, self.seconds = arch, sm_count, None, 0.0
+        Host(arch, folder, sm_count, self._call)
+        align_allocations()
 
-        from warploom.emulator.runtime import as_device_tensor
-
-        self.arch, self.folder, self.sm_count, self.device = arch, Path(folder), sm_count, None
-        self.seconds = self.compile_seconds = 0.0
-        self._compile, from_dlpack = cute.compile, cute.runtime.from_dlpack
-        cute.compile = self.compile
-        cute.runtime.from_dlpack = lambda x, *args, **kwargs: from_dlpack(
-            as_device_tensor(x)[0], *args, **kwargs
-        )
-        cutlass.utils.HardwareInfo = lambda *_, **__: types.SimpleNamespace(
-            get_max_active_clusters=lambda cluster_size, **_: self.sm_count // cluster_size,
-            get_device_multiprocessor_count=lambda: self.sm_count,
-        )
-        torch.Tensor.is_cuda = property(lambda _: True)
-        for name in ("empty", "empty_like", "zeros", "zeros_like"):
-            setattr(torch, name, _aligning(getattr(torch, name)))
-
-    def compile(self, *args, options="", **kwargs):
-        from warploom.native.binary import ENTRY, Binary
-
-        keep = f"--keep-ptx --keep-cubin --generate-line-info --dump-dir {self.folder}"
+    def _call(self, binary, *arguments):
         start = time.process_time()
-        compiled = self._compile(*args, options=f"{options} {keep}", **kwargs)
-        compiled.export_to_c(str(self.folder / "host.o"), ENTRY)
-        self.compile_seconds += time.process_time() - start
-        binary = Binary((self.folder / "host.o").read_bytes(), compiled.__ptx__, compiled.__cubin__)
-
-        def emulated(*arguments):
-            start = time.process_time()
-            self.device.call(binary, *arguments)
-            self.seconds += time.process_time() - start
-
-        return emulated
+        self.device.call(binary, *arguments)
+        self.seconds += time.process_time() - start
 
     def run_case(self, q, k, v, d_out=None, schedule="random", **options):
         from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
@@ -107,5 +63,5 @@ class Host:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     path = Path(sys.argv[2])
-    host = Host(sys.argv[1], path.parent)
+    host = Emulated(sys.argv[1], path.parent)
     torch.save([host.run_case(**case) for case in torch.load(path)], path)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 
-from tests.peers.flash_attention import Host, aligned
+from tests.peers.flash_attention import Emulated
 from warploom.emulator import Device
+from warploom.harness.dsl_host import aligned
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     os.environ.update(QUACK_ARCH="90", QUACK_CACHE_ENABLED="0")
-    host = Host("sm90", path.parent)
+    host = Emulated("sm90", path.parent)
     from quack.gemm import gemm
 
     a, b = (aligned(x[None]) for x in torch.load(path))

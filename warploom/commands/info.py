@@ -45,6 +45,7 @@ def _stores() -> Iterator[Fact]:
     yield Fact("cache", f"{cache.folder()}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB")
     try:
         yield Fact("tuning table", f"{tables.user_path()}: {len(tables.read(tables.user_path()))} entries")
+        yield from (Fact("tuning table", fault) for fault in tables.faults(tables.user_path()))
     except RuntimeError as error:
         yield Fact("tuning table", str(error))
 

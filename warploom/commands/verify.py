@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warploom.commands import selection
-from warploom.interface import targets
+from warploom.interface import bundle, targets
 from warploom.store.files import write_atomically
 
 if TYPE_CHECKING:
@@ -83,6 +83,10 @@ def _planned(arguments: argparse.Namespace, child: "Child") -> "Report":
         seen = "; ".join(fact.text for fact in facts if fact.label.startswith("device"))
         raise RuntimeError(f"it needs a Hopper or Blackwell GPU, and found {seen}. Try --emulate sm90.")
     steps = plan.steps(found)
+    if (active := bundle.active()) and not any(spec.arch == found.arch for spec in active.entries):
+        raise RuntimeError(
+            f"the bundle {active.folder} has no kernels for {found.name}, which is {found.arch}"
+        )
     names = step.chosen([each.name for each in steps], arguments.only)
     return Report(found, facts, [each for each in steps if each.name in names])
 

@@ -1,7 +1,10 @@
 """Chooses the kernel for a problem, or says why it takes the reference path."""
 
+import itertools
 import math
 import os
+import sys
+import traceback
 import warnings
 from functools import cache
 
@@ -11,7 +14,8 @@ from warploom.interface import bundle, tables
 from warploom.interface.problem import Problem
 from warploom.interface.targets import Target, target_of
 from warploom.kernels import tuning
-from warploom.kernels.spec import FP8, Config, KernelSpec, Mask, Pass
+from warploom.kernels.spec import FP8, REVISION, Config, KernelSpec, Mask, Pass
+from warploom.store import errata
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
 PAGE_STEP = 16
@@ -36,22 +40,38 @@ _warned: set[str] = set()
 def route(problem: Problem) -> Target | None:
     """The target whose kernels take the problem. None is the reference path."""
     target = target_of(problem.q)
-    if target is None or is_empty(problem):
+    if (target is None and not problem.q.is_cuda) or is_empty(problem):
         return None
-    reason = obstacle(problem)
-    if reason is None:
+    if target is None:
+        fall_back(
+            no_kernels(problem.q), None, "torch's fused kernels where it can, and else its reference path"
+        )
+    elif reason := obstacle(problem):
+        fall_back(reason, target)
+    else:
         return target
-    fall_back(reason, target)
     return None
 
 
-def fall_back(reason: str, target: Target | None) -> None:
-    """Warn, once for each reason, that a call takes the reference path. Raise if that is forbidden."""
+def fall_back(reason: str, target: Target | None, path: str = "its slow reference path") -> None:
+    """Warn, once for each reason, that a call takes another path. Raise if that is forbidden."""
     if target and (target.strict or os.environ.get("WARPLOOM_STRICT") == "1"):
         raise NotImplementedError(f"no {target.arch} kernel takes this call: {reason}")
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"warploom takes its slow reference path: {reason}", RuntimeWarning, stacklevel=5)
+    warn_once(f"warploom takes {path}: {reason}", reason)
+
+
+def warn_once(message: str, key: str) -> None:
+    """The warning names the first line outside warploom and torch."""
+    if key not in _warned:
+        _warned.add(key)
+        frames = traceback.walk_stack(sys._getframe())
+        stack = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+        inside = sum(1 for _ in itertools.takewhile(("warploom", "torch").__contains__, stack))
+        warnings.warn(message, RuntimeWarning, stacklevel=inside + 1)
+
+
+def no_kernels(q: torch.Tensor) -> str:
+    return f"q is on {q.device}, which is not a GPU that warploom has kernels for"
 
 
 def is_empty(problem: Problem) -> bool:
@@ -93,7 +113,25 @@ def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = Fals
         if config not in tuning.legal_configs(spec):
             raise ValueError(f"config is {config}, which {spec.name} cannot have: see `warploom tune --list`")
         spec = spec._replace(config=config)
-    return (active and active.find(spec, config)) or spec
+    if active is None or (found := active.find(spec, config)) is None:
+        return spec
+    if found.revision < REVISION or found.precise:
+        _check_age(active, found, problem)
+    return found
+
+
+def _check_age(active: bundle.Bundle, spec: KernelSpec, problem: Problem) -> None:
+    remedy = "build it again with `warploom precompile --bundle`, in a new folder"
+    for fault in errata.faults(spec, problem):
+        warn_once(
+            f"the bundle {active.folder} is from an earlier release. Its {spec.name} {fault}: {remedy}", fault
+        )
+    # From revision 1 on, what a precise forward keeps for its backward leaves the sink out.
+    needs_state = spec.kind == "backward" and spec.precise and problem.sink is not None
+    if needs_state and (spec_for("forward", problem, spec.arch).revision > 0) != (spec.revision > 0):
+        raise RuntimeError(
+            f"the bundle {active.folder} has {spec.name} and its forward from two releases: {remedy}"
+        )
 
 
 def default_spec(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:

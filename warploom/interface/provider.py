@@ -8,36 +8,51 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
+from warploom.interface import dispatch
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
+from warploom.interface.targets import target_of
 
 NAME = "warploom"
 _TENSORS = "grad_out", "query", "key", "value", "out", "logsumexp"
 
 
 class Override:
-    """Takes over the ops on one kind of device, until `remove`."""
+    """Takes over the ops on one kind of device, until `remove`.
+
+    That is all GPUs at once. So a call that no kernel of ours takes goes on to whatever served the op before.
+    """
 
     def __init__(self, dispatch_key: str = "CUDA") -> None:
         library: Any = torch.library.Library
         self._library = library("aten", "IMPL")
         for name, function in _OPS.items():
             if op := getattr(torch.ops.aten, name, None):  # older releases of torch lack some
-                self._library.impl(name, partial(_by_name, op.default._schema, function), dispatch_key)
+                served = op.default.has_kernel_for_dispatch_key(dispatch_key)
+                earlier = torch.library.get_kernel(op.default, dispatch_key) if served else None
+                kernel = partial(_call, op.default._schema, function, earlier)
+                self._library.impl(name, kernel, dispatch_key, with_keyset=True)
 
     def remove(self) -> None:
         self._library._destroy()
 
 
-def _by_name(schema: Any, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _call(
+    schema: Any, ours: Callable[..., Any], earlier: Any, keys: Any, *arguments: Any, **keywords: Any
+) -> Any:
     """The dispatcher leaves out trailing defaults, and the schemas grow between releases."""
     given = {each.name: each.default_value for each in schema.arguments}
     given |= dict(zip(given, arguments, strict=False)) | keywords
-    for name in "dropout_p", "return_debug_mask":
-        if given.get(name):
-            raise NotImplementedError(f"warploom's flash attention provider does not have {name}")
+    target = target_of(given["query"])
+    lacking = next((name for name in ("dropout_p", "return_debug_mask") if given.get(name)), None)
+    if earlier is not None and (lacking or target is None):
+        reason = f"the kernels have no {lacking}" if target else dispatch.no_kernels(given["query"])
+        dispatch.fall_back(reason, target, "torch's own flash attention")
+        return earlier.call_boxed(keys, *arguments, **keywords)
+    if lacking:
+        raise NotImplementedError(f"warploom's flash attention provider does not have {lacking}")
     tensors = [given[name] for name in _TENSORS if name in given]
     with torch.no_grad():  # torch has its own formula for these ops
-        return function(*tensors, options=_options(given))
+        return ours(*tensors, options=_options(given))
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _read(path: Path) -> Binary | None:
 
 def _write(path: Path, binary: Binary) -> None:
     try:
-        write_atomically(path, archive.pack(binary))
+        write_atomically(path, archive.pack(binary), path.with_suffix(".partial"))
     except OSError as error:
         _warn_unwritable(error)
 

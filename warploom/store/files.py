@@ -1,20 +1,22 @@
 """Reads and writes whole files."""
 
 import errno
+import os
 import shutil
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, partial: Path | None = None) -> None:
     """A reader sees the file as it was before or after, even if the writer is killed or the disk is full.
 
-    A link is written through. Writers of one path must take turns, since they share a temporary name.
+    A link is written through. Writers that hold a lock may share the name of a `partial` file, so that what
+    a killed one leaves behind is cleared away by the next.
     """
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
         path.write_bytes(content)
         return
     path = path.resolve()
-    partial = path.with_suffix(".partial")
+    partial = partial or path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(content)
         if path.exists():

@@ -33,11 +33,12 @@ _START_SECONDS = 600.0
 class Child:
     """It starts at the first call, and again after a call that ended it.
 
-    With `fresh`, each call gets a process of its own: a fork of the child, which has done the imports.
+    With `fresh`, each call gets a process of its own. That is a fork of the child, which spares importing
+    torch again, unless something touches CUDA as Python starts: then no fork could use it.
     """
 
     def __init__(self, timeout: float, fresh: bool = False) -> None:
-        self.timeout, self._fresh = timeout, fresh
+        self.timeout, self._fresh, self._forks = timeout, fresh, False
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -79,7 +80,12 @@ class Child:
             request = cloudpickle.dumps(prepare)
         except Exception as error:
             raise Inapplicable(f"the implementation cannot be sent to a child process: {error}") from error
-        _, connection = self._running = self._running or self._start()
+        if self._fresh and not self._forks:
+            self.stop()
+        if self._running is None:
+            self._running = self._start()
+            self._forks = self._fresh and self._reply(_START_SECONDS, math.inf)
+        _, connection = self._running
         with suppress(ConnectionError):  # the reply tells how the process ended
             connection.send_bytes(request)
 
@@ -126,20 +132,31 @@ class Child:
 
 
 def serve(descriptor: int, fresh: bool) -> None:
-    if not fresh:  # or else each fork watches, since a process with threads cannot fork safely
-        _watch_the_parent()
     with Connection(descriptor) as connection, suppress(EOFError):
+        forks = fresh and _forks_can_use_cuda()
+        if fresh:
+            connection.send_bytes(cloudpickle.dumps(forks))
+        if not forks:  # or else each fork watches, since a process with threads cannot fork safely
+            _watch_the_parent()
         while True:
-            answer = partial(_answer, cloudpickle.loads(connection.recv_bytes()), connection)
-            _in_a_fork(answer) if fresh else answer()
+            answer = partial(_answer, connection.recv_bytes(), connection)
+            _in_a_fork(answer) if forks else answer()
+
+
+def _forks_can_use_cuda() -> bool:
+    import torch._dynamo  # takes seconds, and each fork would load it for its first dispatch mode
+
+    if not (fork := os.fork()):
+        os._exit(torch.cuda._is_in_bad_fork())
+    return os.waitpid(fork, 0)[1] == 0
 
 
 def _unchanged(function: T) -> T:
     return function
 
 
-def _answer(prepare: Callable[[], Callable[[], object]], connection: Connection) -> None:
-    function = prepare()
+def _answer(request: bytes, connection: Connection) -> None:
+    function = cloudpickle.loads(request)()  # in the fork, since importing tvm-ffi touches CUDA
     connection.send_bytes(cloudpickle.dumps(None))
     try:
         reply = function()

@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 def whole(problem: Problem) -> Piece | None:
     """The piece that is the entire problem, if there is one."""
-    if problem.ragged or not _plain(problem):
+    if problem.ragged or not is_plain(problem):
         return None
     mask = _as_torch_mask(problem, problem.q.shape[1], problem.k.shape[1])
     if mask is None or mask.keyless_rows:
@@ -41,7 +41,7 @@ def whole(problem: Problem) -> Piece | None:
 
 def take_sequences(problem: Problem, sequences: Sequences) -> tuple[list[Piece], Sequences]:
     """The long sequences that the CPU kernel can do, and the rest, in which those have no queries."""
-    if not (on_host(problem.q) and _plain(problem)):
+    if not (on_host(problem.q) and is_plain(problem)):
         return [], sequences
     queries, keys = sequences
     long = (queries.length * keys.length * problem.q.shape[-2] >= _MIN_SCORES).nonzero()[:, 0]
@@ -109,7 +109,7 @@ def _as_torch_mask(problem: Problem, len_q: int, len_k: int) -> _TorchMask | Non
     return _TorchMask(-last_key_of_first_row, causal=True) if last_key_of_first_row <= 0 else None
 
 
-def _plain(problem: Problem) -> bool:
+def is_plain(problem: Problem) -> bool:
     q, k, v = problem.q, problem.k, problem.v
     return (
         not problem.softcap
