@@ -26,7 +26,6 @@ from warploom.interface.arguments import make_problem
 from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec, most_blocks, plan_ints
 from warploom.native.binary import Binary
-from warploom.store import errata
 
 ARCH = targets.ARCHITECTURES[0]
 SPEC = DENSE.spec("forward", ARCH)
@@ -394,7 +393,6 @@ def test_an_old_kernel_that_may_be_wrong_for_a_call_warns_once(
     len_k, options, fault, revision, folder, monkeypatch
 ):
     monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(errata, "_lacks_avx512", lambda: False)
     q, k = (torch.zeros(1, rows, 1, 64).bfloat16() for rows in (8, len_k))
     spec = dispatch.default_spec("forward", make_problem(q, k, k, **options), ARCH)._replace(
         revision=revision

@@ -1,10 +1,7 @@
 """What the kernels of earlier revisions get wrong. A bundle keeps its kernels, and so their faults."""
 
 import operator
-import platform
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
 
 from warploom.interface.problem import Problem
 from warploom.kernels.spec import KernelSpec
@@ -14,8 +11,6 @@ def faults(spec: KernelSpec, problem: Problem) -> Iterator[str]:
     """Those that this call is open to. Values on the device are never read, so most come with an "if"."""
     if spec.revision > 0:
         return
-    if _lacks_avx512():
-        yield "may crash this process, if it was built on a CPU that has AVX-512"
     if _leaves_rows_unseen(spec, problem):
         yield "gives NaN if memory that no row sees holds NaN, such as a freed page behind a sliding window"
     if problem.dropped is not None:
@@ -24,11 +19,6 @@ def faults(spec: KernelSpec, problem: Problem) -> Iterator[str]:
         yield "gives a wrong dq if a sink is strong and the LSE has a gradient"
     elif problem.sink is not None:
         yield "gives NaN or a wrong gradient for the sinks if one is beyond 1e5"
-
-
-@cache
-def _lacks_avx512() -> bool:
-    return platform.machine() == "x86_64" and "avx512f" not in Path("/proc/cpuinfo").read_text()
 
 
 def _leaves_rows_unseen(spec: KernelSpec, problem: Problem) -> bool:
