@@ -34,7 +34,7 @@ def attention(
     q, k, v = (x.cpu().double() for x in (q, k, v))
     out = q.new_zeros(*q.shape[:-1], v.shape[-1])
     lse = q.new_full(q.shape[:-1], -math.inf)
-    sequences = zip(_rows(q, cu_seqlens_q, seqused_q), _rows(k, cu_seqlens_k, seqused_k), strict=True)
+    sequences = zip(rows_of(q, cu_seqlens_q, seqused_q), rows_of(k, cu_seqlens_k, seqused_k), strict=True)
     for index, (queries, keys) in enumerate(sequences):
         slopes = alibi_slopes[index] if alibi_slopes is not None and alibi_slopes.ndim == 2 else alibi_slopes
         pairs = (q[queries], q_descale), (k[keys], k_descale), (v[keys], v_descale)
@@ -69,7 +69,7 @@ def _distance(len_q, len_k, bottom_right):
     return torch.arange(len_k).double()[None, :] - torch.arange(len_q).double()[:, None] - offset
 
 
-def _rows(x, cu_seqlens, seqused):
+def rows_of(x, cu_seqlens, seqused):
     """For each sequence, the index that picks its rows of x."""
     if cu_seqlens is None:
         used = [x.shape[1]] * x.shape[0] if seqused is None else seqused.tolist()

@@ -303,7 +303,13 @@ def test_padding_is_captured(how):
         (pad_input, (torch.ones(1), torch.arange(2), 1, 2), ValueError, r"indices must have shape \(1,\)"),
         (pad_input, (torch.ones(1), ints(0), 1, 2), TypeError, "indices must be torch.int64"),
         (pad_input, (torch.ones(()), torch.arange(1), 1, 2), ValueError, "not a scalar"),
-        (pad_input, (torch.ones(1), torch.arange(1), 1, torch.tensor(2)), TypeError, "length must be an int"),
+        (
+            pad_input,
+            (torch.ones(1), torch.arange(1), 1, torch.tensor(2.0)),
+            TypeError,
+            "length must be an int",
+        ),
+        (pad_input, (torch.ones(1), torch.tensor([-1]), 1, 2), RuntimeError, "indices must not be negative"),
         (pad_input, (torch.ones(3), torch.arange(3), 1, 2), IndexError, "index 2 is out of bounds"),
     ],
 )

@@ -9,10 +9,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 
 import warploom
 from tests import oracle
+from tests.calls.ways import DISGUISES
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
+from tests.tracing import ints
 from warploom.interface import ring
 
 
@@ -96,6 +99,47 @@ def check_errors(rank):
         warploom.ring_attention(x, x[:, rank:], x[:, rank:])
 
 
+def check_transforms():
+    """Each rank's loss is of its own rows, and the ring adds up the keys' gradients."""
+    q, k, v = normal(*[(1, 4 * dist.get_world_size(), 2, 8)] * 3)
+    rows = warploom.ring_positions(q.shape[1])
+
+    def loss(k):
+        return warploom.ring_attention(q[:, rows], k, v[:, rows], causal=True).sum()
+
+    expected = [oracle.gradients(q, x, v, torch.ones_like(q), causal=True)[1][:, rows] for x in (k, -k)]
+    own = k[:, rows]
+    assert_within(1e-12, torch.vmap(torch.func.grad(loss))(torch.stack([own, -own])), expected)
+    for disguise in DISGUISES["async"], DISGUISES["negated"]:
+        assert_within(1e-12, [loss(disguise(own))], [loss(own)])
+    (leaf,) = leaves(own)
+    (dk,) = torch.autograd.grad(loss(leaf), leaf, create_graph=True)
+    assert_within(1e-12, [dk], expected[:1])
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        dk.sum().backward()
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(loss, (own,), (own,))
+
+
+def check_dtensors():
+    """They need a process group, which is why they are tested here."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    (x,) = normal((1, 4, 1, 8))
+    spread, lengths = (DTensor.from_local(each, mesh, [Replicate()]) for each in (x, ints(1, 2)))
+    for name, call in [
+        ("q", lambda: warploom.flash_attn_func(spread, spread, spread)),
+        ("v", lambda: warploom.flash_attn_func(x, x, spread)),
+        ("out", lambda: warploom.flash_attn_forward(x, x, x, out=spread)),
+        ("v_cache", lambda: warploom.flash_attn_with_kvcache(x, x, spread)),
+        ("q", lambda: warploom.flash_attn_with_kvcache(spread, spread, spread)),
+        ("q", lambda: warploom.ring_attention(spread, spread, spread)),
+        ("x", lambda: warploom.unpad_input(spread, spread[..., 0, 0] > 0)),
+    ]:
+        with pytest.raises(TypeError, match=f"{name} is a DTensor"):
+            call()
+    assert warploom.complete_cumsum(lengths).to_local().tolist() == [0, 1, 3]
+
+
 def main(file, rank, size, arch=None):
     rank, size = int(rank), int(size)
     timeout = timedelta(minutes=10)
@@ -111,6 +155,8 @@ def main(file, rank, size, arch=None):
     compare(groups[rank % 2], causal=True, sinks=True)
     check_schedule(size)
     check_errors(rank)
+    check_transforms()
+    check_dtensors()
     if arch:
         compare(arch=arch, causal=True)
     dist.barrier()

@@ -20,13 +20,14 @@ class Tokens(NamedTuple):
 
 
 def locate_tokens(x: Tensor, lengths: Lengths, batch: int) -> Tokens:
-    spans = spans_of(x, lengths, batch)
     index = torch.arange(x.shape[:-2].numel() if batch else 0, device=x.device)
     if lengths.offsets is None:
-        sequence, offset = index // max(x.shape[1], 1), index % max(x.shape[1], 1)
-    else:
-        sequence = (torch.searchsorted(spans.start.contiguous(), index, right=True) - 1).clamp(min=0)
-        offset = index - spans.start[sequence]
+        rows = x.shape[1]
+        counts = torch.full((batch,), rows, dtype=torch.int32, device=x.device)
+        return Tokens(index // max(rows, 1), index % max(rows, 1), index >= 0, counts)
+    spans = spans_of(x, lengths, batch)
+    sequence = (torch.searchsorted(spans.start.contiguous(), index, right=True) - 1).clamp(min=0)
+    offset = index - spans.start[sequence]
     return Tokens(sequence, offset, (offset >= 0) & (offset < spans.length[sequence]), spans.length.int())
 
 
@@ -89,7 +90,16 @@ def check_rotary(
     return Rotary(cos, sin, interleaved)
 
 
-def append(
+class Write(NamedTuple):
+    """`cache[slots] = new` appends, and `cache[slots] = old` undoes that."""
+
+    cache: Tensor
+    slots: tuple[Tensor, Tensor]
+    new: Tensor
+    old: Tensor
+
+
+def plan_append(
     k_cache: Tensor,
     v_cache: Tensor,
     k: Tensor,
@@ -98,12 +108,12 @@ def append(
     lengths: Tensor,
     table: Tensor | None,
     descales: Descales,
-) -> None:
-    """A row with no room, or with a bad page id, is not written."""
+) -> list[Write]:
+    """A row with no room, or with a bad page id, is left out. k and v may be views of the caches."""
     pages, size = k_cache.shape[:2]
     columns = 1 if table is None else table.shape[1]
     if not (len(tokens.used) and pages and size and columns):
-        return
+        return []
     position = lengths[tokens.sequence] + tokens.offset
     inside = position.clamp(0, size * columns - 1)
     page = tokens.sequence if table is None else table[tokens.sequence, inside // size]
@@ -112,11 +122,22 @@ def append(
     # If none fits, all write back what they find.
     source = torch.where(fits, torch.arange(len(fits), device=fits.device), fits.int().argmax())
     slots = page[source].clamp(0, pages - 1), inside[source] % size
+    writes, any_fits = [], fits.any()
     for new, cache, descale in (k, k_cache, descales.k), (v, v_cache, descales.v):
         rows = new.flatten(0, -3)
         if rows.dtype != cache.dtype:
             rows = _quantize(rows, cache.dtype, None if descale is None else descale[tokens.sequence])
-        cache[slots] = torch.where(fits.any(), rows[source], cache[slots])
+        old = cache[slots]
+        writes.append(Write(cache, slots, _select(any_fits, rows[source], old), old))
+    return writes
+
+
+def _select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype not in FP8_DTYPES:
+        return torch.where(condition, a, b)
+    return torch.where(condition, a.view(torch.uint8), b.view(torch.uint8)).view(
+        a.dtype
+    )  # Inductor needs that
 
 
 def _quantize(rows: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tensor:

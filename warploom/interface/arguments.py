@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,12 +23,17 @@ from warploom.interface.checks import (
     check_tensor,
     checks_values,
 )
-from warploom.interface.problem import FP8_DTYPES, Configs, Descales, Lengths, Problem
+from warploom.interface.conditions import is_traced, known, varies
+from warploom.interface.problem import DENSE, FP8_DTYPES, NO_DESCALES, Configs, Descales, Lengths, Problem
 from warploom.kernels.spec import Config
 
+Shape = tuple[int, ...]
+Scale = float | Tensor | None
 Window = Sequence[int | None] | None
 Tiling = Config | tuple[Config | None, Config | None] | None  # the forward's, or both passes'
+NO_WINDOW = (-1, -1)
 MAX_SPLITS = 256
+_WIDEST_WINDOW = 2**62  # it hides no key, and fits an operator's int64
 
 
 def make_problem(
@@ -40,7 +45,7 @@ def make_problem(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     *,
-    softmax_scale: float | None = None,
+    softmax_scale: Scale = None,
     causal: bool = False,
     bottom_right: bool = True,
     window_size: Window = None,
@@ -54,26 +59,40 @@ def make_problem(
     page_table: Tensor | None = None,
     num_splits: int | None = None,
     config: Tiling = None,
+    is_cache: bool = False,
 ) -> Problem:
-    q, k, v = _autocast(q, k, v)
-    _check_operands(q, k, v, cu_seqlens_q is not None, cu_seqlens_k is not None and page_table is None)
-    batch, q_lengths = check_lengths("q", q, cu_seqlens_q, seqused_q, suffix="_q")
-    if page_table is None:
-        k_batch, k_lengths = check_lengths("k", k, cu_seqlens_k, seqused_k, suffix="_k")
-    else:
+    cast_to = None
+    if (dtype := autocast_dtype(q)) is not None:
+        q, k, v, cast_to = _autocast(q, k, v, dtype, is_cache or page_table is not None)
+    packed_q, packed_k = cu_seqlens_q is not None, cu_seqlens_k is not None and page_table is None
+    q_shape, k_shape = _check_operands(q, k, v, packed_q, packed_k)
+    batch, k_batch, q_lengths, k_lengths = q_shape[0], k_shape[0], DENSE, DENSE
+    if packed_q or seqused_q is not None:
+        batch, q_lengths = check_lengths("q", q, cu_seqlens_q, seqused_q, suffix="_q")
+    if page_table is not None:
         k_batch, k_lengths = _check_pages(k, page_table, cu_seqlens_k, seqused_k)
+    elif (
+        packed_k and cu_seqlens_k is cu_seqlens_q and seqused_k is seqused_q and known(q_shape[0] == k_batch)
+    ):
+        k_batch, k_lengths = batch, q_lengths  # self-attention: they have just been checked
+    elif packed_k or seqused_k is not None:
+        k_batch, k_lengths = check_lengths("k", k, cu_seqlens_k, seqused_k, suffix="_k")
     if batch != k_batch:
         q_name = "q" if cu_seqlens_q is None else "cu_seqlens_q"
         k_name = "page_table" if page_table is not None else "k" if cu_seqlens_k is None else "cu_seqlens_k"
         raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
 
-    *_, heads, dim = q.shape
-    scale = dim**-0.5 if softmax_scale is None else check_finite("softmax_scale", softmax_scale)
-    cap = 0.0 if softcap is None else check_finite("softcap", softcap)
+    heads, dim = q_shape[-2:]
+    scale, traced_scale = (dim**-0.5, None) if softmax_scale is None else _scale(softmax_scale, dim)
+    cap = (
+        0.0
+        if softcap is None or (type(softcap) is float and not softcap)
+        else check_finite("softcap", softcap)
+    )
     if cap < 0:
         raise ValueError(f"softcap must be positive, or 0 for none, not {softcap}")
-    left, right = _window(window_size)
-    if check_flag("causal", causal):
+    left, right = (None, None) if window_size is NO_WINDOW else _window(window_size)
+    if causal is not False and check_flag("causal", causal):
         right = 0
     if alibi_slopes is not None:
         _check_per_head("alibi_slopes", alibi_slopes, q, (heads,), (batch, heads))
@@ -82,26 +101,27 @@ def make_problem(
         alibi_slopes = alibi_slopes.expand(batch, heads)
     if learnable_sink is not None:
         _check_per_head("learnable_sink", learnable_sink, q, (heads,))
-    aligned = check_flag("bottom_right", bottom_right)
+    aligned = bottom_right is True or check_flag("bottom_right", bottom_right)
+    precise, is_fp8 = precise is not False and check_flag("precise", precise), k.dtype in FP8_DTYPES
+    if precise and is_fp8:
+        raise ValueError(f"precise=True is for the backward, and k is {k.dtype}, which has none")
+    splits = None if num_splits is None else check_count("num_splits", num_splits)
     problem = Problem(
-        q, k, v, batch, q_lengths, k_lengths, scale, left, right, aligned, cap, alibi_slopes, learnable_sink
-    )
-    if check_flag("precise", precise):
-        if problem.fp8:
-            raise ValueError(f"precise=True is for the backward, and k is {k.dtype}, which has none")
-        problem = problem._replace(precise=True)
-    if problem.fp8 or q_descale is not None or k_descale is not None or v_descale is not None:
+        q, k, v, batch, q_lengths, k_lengths, scale, left, right, aligned, cap, alibi_slopes, learnable_sink,
+        precise, NO_DESCALES, None, page_table, splits,
+    )  # fmt: skip
+    if is_fp8 or q_descale is not None or k_descale is not None or v_descale is not None:
         problem = problem._replace(descales=Descales(q_descale, k_descale, v_descale))
         _check_fp8(problem)
-    if page_table is not None or num_splits is not None:
-        problem = problem._replace(page_table=page_table, splits=num_splits)
+    if page_table is not None or splits is not None:
         _check_serving(problem)
-    if config is not None:
-        problem = problem._replace(configs=_configs(config))
+    if config is not None or traced_scale is not None or cast_to is not None:
+        configs = Configs() if config is None else _configs(config)
+        problem = problem._replace(configs=configs, traced_scale=traced_scale, cast_to=cast_to)
     return problem
 
 
-_OPTIONS = frozenset(inspect.signature(make_problem).parameters)
+_OPTIONS = frozenset(inspect.signature(make_problem).parameters) - {"is_cache"}
 
 
 def problem_for(function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Problem:
@@ -127,22 +147,76 @@ def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_
         check_float("d_lse", d_lse, problem.lse_shape, problem.q)
 
 
-def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Under `torch.autocast`, cast as SDPA does. A rotary embedding often leaves q and k in fp32."""
-    if not (torch._C._is_any_autocast_enabled() and all(isinstance(x, Tensor) for x in (q, k, v))):
-        return q, k, v
+def autocast_dtype(q: Any) -> torch.dtype | None:
+    if not (torch._C._is_any_autocast_enabled() and isinstance(q, Tensor)):
+        return None
     device = q.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return q, k, v
-    dtype = torch.get_autocast_dtype(device)
-    q, k, v = (x.to(dtype) if x.dtype in (*HALVES, torch.float32) else x for x in (q, k, v))
-    return q, k, v
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> None:
-    q_shape = _operand_shape("q", q, None, "cu_seqlens_q", packed_q)
-    k_shape = _operand_shape("k", k, q, "cu_seqlens_k", packed_k)
-    v_shape = _operand_shape("v", v, q, "cu_seqlens_k", packed_k)
+def _is_castable(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (*HALVES, torch.float32)
+
+
+def cast_like(x: Any, cache: Any) -> Any:
+    """Under autocast, what meets a cache takes the cache's dtype."""
+    return x.to(cache.dtype) if _is_castable(x) and _is_castable(cache) else x
+
+
+def _autocast(
+    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, is_cache: bool
+) -> tuple[Tensor, Tensor, Tensor, torch.dtype | None]:
+    """Cast as SDPA does: a rotary embedding often leaves q and k in fp32. The last is `Problem.cast_to`.
+
+    A copy of a cache would miss the rows that a call appends, and cost the whole capacity at every step.
+    """
+    if is_cache and _is_castable(k):
+        return cast_like(q, k), k, v, None if k.dtype == dtype else dtype
+    q, k, v = (x.to(dtype) if _is_castable(x) else x for x in (q, k, v))
+    return q, k, v, None
+
+
+def _scale(scale: Any, dim: int) -> tuple[float, Tensor | None]:
+    """`Problem.scale` and `Problem.traced_scale`. An operator's float would tie a graph to one value."""
+    if isinstance(scale, Tensor):
+        check_tensor("softmax_scale", scale)
+        if scale.numel() != 1 or scale.is_complex() or scale.dtype == torch.bool:
+            raise TypeError(
+                f"softmax_scale must be one real number, not {scale.dtype} of {tuple(scale.shape)}"
+            )
+        if not scale.is_cpu:
+            raise ValueError(
+                f"softmax_scale is on {scale.device}, and to read it would wait for the device: "
+                "pass a number, or multiply q by it"
+            )
+        check_no_gradient("the scale (multiply q by it to train it)", softmax_scale=scale)
+        if is_traced():
+            return 1.0, scale.double().reshape(())
+        scale = scale.item()
+    elif type(scale) in (float, torch.SymFloat) and varies(scale):
+        operator.index(dim)  # fixes the head dim in the graph, and with it a scale that comes from it
+        if varies(scale):
+            return 1.0, torch.ones((), dtype=torch.float64, device="cpu") * scale
+    return check_finite("softmax_scale", scale), None
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: bool) -> tuple[Shape, Shape]:
+    """Return the shapes of q and k."""
+    check_tensor("q", q)
+    check_tensor("k", k, q)
+    check_tensor("v", v, q)
+    q_shape, k_shape, v_shape = (
+        tuple(q.shape),
+        tuple(k.shape),
+        tuple(v.shape),
+    )  # they slice faster than a Size
+    if len(q_shape) != 4 - packed_q:
+        _refuse_rank("q", q_shape, "cu_seqlens_q", packed_q)
+    if len(k_shape) != 4 - packed_k:
+        _refuse_rank("k", k_shape, "cu_seqlens_k", packed_k)
+    if len(v_shape) != 4 - packed_k:
+        _refuse_rank("v", v_shape, "cu_seqlens_k", packed_k)
     _check_operand_dtypes(q.dtype, k.dtype, v.dtype)
     if k_shape[:-1] != v_shape[:-1]:
         raise ValueError(f"v has shape {v_shape} and k {k_shape}: only their dims may differ")
@@ -155,19 +229,16 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: b
             f"q has {q_shape[-2]} heads, which is not a multiple of k's {k_shape[-2]} "
             "(heads are the second-to-last axis)"
         )
+    return q_shape, k_shape
 
 
-def _operand_shape(name: str, x: Tensor, q: Tensor | None, offsets: str, packed: bool) -> tuple[int, ...]:
-    check_tensor(name, x, q)
-    shape = tuple(x.shape)  # slices several times faster than a torch.Size
-    if len(shape) != (3 if packed else 4):
-        layout = (
-            f"(tokens, heads, dim) when {offsets} is given"
-            if packed
-            else f"(batch, length, heads, dim), or packed with {offsets}"
-        )
-        raise ValueError(f"{name} must be {layout}; it has shape {shape}")
-    return shape
+def _refuse_rank(name: str, shape: Shape, offsets: str, packed: bool) -> NoReturn:
+    layout = (
+        f"(tokens, heads, dim) when {offsets} is given"
+        if packed
+        else f"(batch, length, heads, dim), or packed with {offsets}"
+    )
+    raise ValueError(f"{name} must be {layout}; it has shape {shape}")
 
 
 def _check_operand_dtypes(q: torch.dtype, k: torch.dtype, v: torch.dtype) -> None:
@@ -197,10 +268,8 @@ def _check_fp8(problem: Problem) -> None:
 
 
 def _check_serving(problem: Problem) -> None:
-    if problem.splits is not None:
-        check_count("num_splits", problem.splits)
-        if problem.splits > MAX_SPLITS:
-            raise ValueError(f"num_splits must be at most {MAX_SPLITS}, not {problem.splits}")
+    if problem.splits is not None and problem.splits > MAX_SPLITS:
+        raise ValueError(f"num_splits must be at most {MAX_SPLITS}, not {problem.splits}")
     if problem.precise:
         raise ValueError("precise=True is for training, and takes neither page_table nor num_splits")
     if problem.page_table is not None:
@@ -250,13 +319,19 @@ def _window(window_size: Window) -> tuple[int | None, int | None]:
         return None, None
     try:
         left, right = window_size
-        left = -1 if left is None else operator.index(left)
-        right = -1 if right is None else operator.index(right)
+        left, right = _side(left), _side(right)
     except (TypeError, ValueError):
         raise TypeError(f"window_size must be (left, right), ints or None, not {window_size!r}") from None
     if left < -1 or right < -1:
         raise ValueError(f"window_size is {window_size!r}: a side is at least 0, or -1 or None for no bound")
     return (None if left < 0 else left), (None if right < 0 else right)
+
+
+def _side(side: Any) -> int:
+    """A traced size stays symbolic, so that one graph serves every window."""
+    if isinstance(side, torch.SymInt):
+        return torch.sym_min(side, _WIDEST_WINDOW)  # type: ignore[no-any-return, no-untyped-call]
+    return -1 if side is None else min(side if type(side) is int else operator.index(side), _WIDEST_WINDOW)
 
 
 def _check_per_head(name: str, tensor: Tensor, q: Tensor, *shapes: tuple[int, ...]) -> None:

@@ -1,14 +1,16 @@
 """The public attention calls. docs/attention.md gives their meaning in full."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, launch, ops, reference
-from warploom.interface.arguments import Tiling, Window, make_problem, problem_for
-from warploom.interface.autograd import KernelAttention, wants_determinism
-from warploom.interface.checks import check_buffer, check_flag, check_hint
+from warploom.interface import dispatch, execute, ops, reference
+from warploom.interface.arguments import NO_WINDOW, Scale, Tiling, Window, make_problem, problem_for
+from warploom.interface.autograd import Attention
+from warploom.interface.buffers import check_buffer
+from warploom.interface.checks import check_flag, check_hint
 from warploom.interface.conditions import is_traced
 from warploom.interface.dropout import check_dropout, with_dropout
 from warploom.interface.layouts import deliver
@@ -21,10 +23,10 @@ def flash_attn_func(
     k: Tensor,
     v: Tensor,
     *,
-    softmax_scale: float | None = None,
+    softmax_scale: Scale = None,
     causal: bool = False,
     bottom_right: bool = True,
-    window_size: Window = (-1, -1),
+    window_size: Window = NO_WINDOW,
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
@@ -78,10 +80,10 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     page_table: Tensor | None = None,
     num_splits: int | None = None,
-    softmax_scale: float | None = None,
+    softmax_scale: Scale = None,
     causal: bool = False,
     bottom_right: bool = True,
-    window_size: Window = (-1, -1),
+    window_size: Window = NO_WINDOW,
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
@@ -131,27 +133,37 @@ def flash_attn_varlen_func(
 
 
 def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tensor | None) -> Any:
-    deterministic, return_lse = (
-        check_flag("deterministic", deterministic),
-        check_flag("return_lse", return_lse),
-    )
+    if type(deterministic) is not bool or type(return_lse) is not bool:
+        deterministic = check_flag("deterministic", deterministic)
+        return_lse = check_flag("return_lse", return_lse)
     if buffer is not None:
         check_out(problem, buffer)
-    lse: Tensor | None
-    if is_traced(problem.q):
-        out, lse = ops.forward(problem, deterministic)
+    results: Sequence[Tensor]
+    if is_traced(buffer, *problem.tensors):
+        results = ops.forward(problem, deterministic)
     elif (target := dispatch.route(problem)) is None:
-        out, lse = reference.attention(problem, return_lse)
+        results = _by_reference(problem, return_lse)
     elif problem.needs_gradient:
-        out, lse = KernelAttention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
+        results = Attention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
     else:
-        out, lse, *_ = launch.forward(problem, target, buffer)
+        results = execute.forward(problem, target, None if problem.cast_to else buffer)
+    out = results[0] if problem.cast_to is None else results[0].to(problem.cast_to)
     out = out if buffer is None else deliver(out, buffer)
-    return (out, lse) if return_lse else out
+    return (out, results[1]) if return_lse else out
+
+
+def _by_reference(problem: Problem, return_lse: bool) -> Sequence[Tensor]:
+    if problem.q.is_cuda and not return_lse and (out := reference.by_sdpa(problem)) is not None:
+        return (out,)
+    if problem.needs_gradient:
+        out, lse = Attention.apply(problem, None, False, *problem.differentiable)  # type: ignore[no-untyped-call]
+    else:
+        out, lse = reference.forward(problem)
+    return out, lse.to(problem.lse_dtype)
 
 
 def check_out(problem: Problem, buffer: Tensor) -> None:
-    check_buffer("out", buffer, problem.out_shape, problem.out_dtype, problem.q)
+    check_buffer("out", buffer, problem.out_shape, problem.cast_to or problem.out_dtype, problem.q)
     if problem.needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
         raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
 
@@ -184,6 +196,10 @@ def explain(
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
     problem = problem_for("explain", q, k, v, options)
+    ordered = execute.wants_determinism(check_flag("deterministic", deterministic))
+    check_flag("return_lse", return_lse)
+    if out is not None:
+        check_out(problem, out)
     if check_dropout(dropout_p):
         return Explanation(reason=dispatch.NO_DROPOUT)
     target = target_of(q)
@@ -193,7 +209,6 @@ def explain(
         return Explanation(reason="there are no queries or no keys")
     if reason := dispatch.obstacle(problem):
         return Explanation(reason=reason)
-    ordered = wants_determinism(check_flag("deterministic", deterministic))
     forward = dispatch.spec_for("forward", problem, target.arch)
     if problem.fp8 or problem.page_table is not None:
         return Explanation(forward.name)

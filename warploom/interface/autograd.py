@@ -1,38 +1,34 @@
-"""Joins the kernels to autograd."""
+"""Joins an eager call on plain tensors to autograd, without the cost of an operator."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from warploom.interface import launch
+from warploom.interface import execute, ops
+from warploom.interface.conditions import is_traced
 from warploom.interface.problem import Problem, restore, save
 from warploom.interface.targets import Target
 
 
-def wants_determinism(asked: bool) -> bool:
-    return asked or torch.are_deterministic_algorithms_enabled()
-
-
-class KernelAttention(torch.autograd.Function):
+class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, problem: Problem, target: Target, deterministic: bool, *differentiable: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        out, lse, *precision = launch.forward(problem, target)
-        save(ctx, problem, out, lse, *precision)
+        ctx: Any, problem: Problem, target: Target | None, deterministic: bool, *differentiable: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = execute.forward(problem, target)
+        save(ctx, problem, *results)
         # The backward may run after an `emulate` block has ended.
         ctx.target, ctx.deterministic = target, deterministic
-        return out, lse
+        return results[:2]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        problem, (out, lse, *precision) = restore(ctx)
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        deterministic = wants_determinism(ctx.deterministic)
-        gradients = launch.backward(
-            problem, ctx.target, out, lse, d_out, d_lse, deterministic, launch.Buffers(), precision
-        )
-        return None, None, None, *gradients[: len(problem.differentiable)]
+        problem, results = restore(ctx)
+        d_out = torch.zeros_like(results[0]) if d_out is None else d_out
+        # With create_graph, the operator leaves a node that refuses a second derivative.
+        if torch.is_grad_enabled() or is_traced(d_out, d_lse, results[0]):
+            gradients = ops.backward(problem, results, d_out, d_lse, ctx.deterministic)
+        else:
+            gradients = execute.backward(problem, ctx.target, results, d_out, d_lse, ctx.deterministic)
+        return None, None, None, *gradients[: 3 if problem.sink is None else 4]

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from warploom.interface.conditions import is_traced
-from warploom.interface.problem import Lengths
+from warploom.interface.conditions import in_forward_mode, is_dtensor, is_traced
+from warploom.interface.problem import DENSE, Lengths
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
-_DENSE = Lengths()
 
 
 def check_flag(name: str, value: Any) -> bool:
@@ -32,11 +32,17 @@ def check_hint(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be an int, a tensor or None, not {value!r}")
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any) -> int:
+    """It may be any integer that the host can read: numpy's, or a tensor on the CPU."""
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+        is_readable = not isinstance(value, Tensor) or (value.is_cpu and value.dtype != torch.bool)
+        try:
+            value = operator.index(value if is_readable and not isinstance(value, bool) else None)  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
     if value < 0:
         raise ValueError(f"{name} must be at least 0, not {value}")
+    return value  # type: ignore[no-any-return]
 
 
 def check_like(
@@ -47,15 +53,6 @@ def check_like(
         raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
-
-
-def check_buffer(
-    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, like: Tensor, like_name: str = "q"
-) -> None:
-    """Check a tensor that the call writes."""
-    check_like(name, tensor, shape, dtype, like, like_name)
-    if tensor.numel() and any(n > 1 and step == 0 for n, step in zip(shape, tensor.stride(), strict=True)):
-        raise ValueError(f"{name} is an expanded view: its elements share memory and cannot be written")
 
 
 def check_float(name: str, tensor: Tensor, shape: Sequence[int], q: Tensor) -> None:
@@ -71,8 +68,21 @@ def check_tensor(name: str, tensor: Any, like: Tensor | None = None, like_name: 
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be an ordinary strided tensor, not a sparse or nested one")
-    if like is not None and tensor.device != like.device:
+    if like is None:
+        return
+    if tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but {like_name} is on {like.device}")
+    if type(tensor) is not type(like) and is_dtensor(tensor) != is_dtensor(like):
+        odd, plain = (name, like_name) if is_dtensor(tensor) else (like_name, name)
+        if odd == name or tensor.ndim:  # a DTensor takes a plain scalar as replicated
+            raise TypeError(f"{odd} is a DTensor, but {plain} is not: pass {odd}.to_local()")
+
+
+def check_local(name: str, tensor: Any) -> None:
+    """`check_tensor`, for the first tensor of a call whose ops a DTensor cannot shard."""
+    check_tensor(name, tensor)
+    if is_dtensor(tensor):
+        raise TypeError(f"{name} is a DTensor, which this call does not take: pass {name}.to_local()")
 
 
 def check_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:
@@ -82,10 +92,17 @@ def check_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:
 
 def check_no_gradient(operation: str, **tensors: Tensor | None) -> None:
     """Refuse to cut the autograd graph in silence."""
+    has_grad, has_tangents = torch.is_grad_enabled(), in_forward_mode()
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        if tensor is None:
+            continue
+        if has_grad and tensor.requires_grad:
             raise ValueError(
                 f"{name} requires a gradient, but {operation} has none: detach it, or use torch.no_grad()"
+            )
+        if has_tangents and unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+            raise ValueError(
+                f"{name} has a tangent, but {operation} has no forward-mode derivative: detach it"
             )
 
 
@@ -100,7 +117,7 @@ def check_lengths(
     """The batch size of x, and where its sequences lie. `suffix` ends the names of the last two."""
     batch = x.shape[0]
     if offsets is None and used is None:
-        return batch, _DENSE
+        return batch, DENSE
     if offsets is not None:
         offsets = _index_vector(f"cu_seqlens{suffix}", offsets, x, name)
         batch = offsets.shape[0] - 1

@@ -1,23 +1,69 @@
 """Conditions that neither wait for a device nor tie a traced graph to one size."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.autograd import forward_ad
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether torch is recording the ops on x. Then x may have no values, and a bare launch is missed.
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether a call must go through torch's dispatcher, because a bare launch would be missed or misled.
 
-    It does so in a compiler, through a tensor subclass, or in a dispatch mode of its own such as make_fx's or
-    selective checkpointing's. A user's mode is left to see what an eager call does.
+    That is so in a compiler, under a `torch.func` transform or forward-mode AD, and in a dispatch mode of
+    torch's own, such as make_fx's or selective checkpointing's. A user's mode is left to see what an eager
+    call does. It is also so if a tensor's values are not simply those in its memory.
     """
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN:
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or in_forward_mode():
+        return True
+    try:
+        for x in tensors:
+            if x is not None and (
+                type(x) not in _PLAIN or x.is_neg() or (not x.data_ptr() and x._is_zerotensor())
+            ):
+                return True
+    except RuntimeError:  # it has no pointer: a batched gradient, or a wrapper that outlived its transform
         return True
     return torch._C._len_torch_dispatch_stack() > 0 and any(
-        type(mode).__module__.startswith("torch.") for mode in _get_current_dispatch_mode_stack()
+        type(mode).__module__.startswith("torch.") for mode in dispatch_modes()
     )
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent."""
+    return forward_ad._current_level >= 0
+
+
+def dispatch_modes() -> list[Any]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_subclass(x: Any) -> bool:
+    return isinstance(x, Tensor) and type(x) not in _PLAIN
+
+
+def is_dtensor(x: Tensor) -> bool:
+    return type(x).__name__ == "DTensor"  # to import the class would load much of torch.distributed
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether x's pointer is the address of its elements."""
+    return (
+        not (torch.compiler.is_compiling() or is_subclass(x))
+        and torch._C._has_storage(x)
+        and x.data_ptr() > 0
+    )
+
+
+def varies(number: float) -> bool:
+    """Whether a number may differ from one run of a traced graph to the next."""
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(number)
 
 
 def known(condition: bool) -> bool:
@@ -32,5 +78,9 @@ def known(condition: bool) -> bool:
 
 def require(holds: Tensor, message: str) -> None:
     """A condition on values, kept in traced graphs: RuntimeError on a CPU, a device-side assert on CUDA."""
+    if is_dtensor(holds):  # the op has no rule for that, nor for vmap
+        holds = holds.to_local()  # type: ignore[attr-defined]
+    elif not torch.compiler.is_compiling():
+        holds = torch.func.debug_unwrap(holds)
     if holds.device.type in ("cpu", "cuda"):  # other backends may lack the op
         torch._assert_async(holds.all(), message)

@@ -12,7 +12,7 @@ MAX_FEATURES = (2**31 - 1) // 128**2
 _FLOAT_FEATURES = 2**24 // 128**2
 _INT_MM_MIN_ROWS = {"cpu": 0, "cuda": 17}
 # Without these instructions, torch._int_mm is a scalar loop, some 20 times slower than fp32.
-_CPU_HAS_VNNI = bool(torch.cpu._is_vnni_supported())
+_CPU_HAS_VNNI = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
 def multiply_into(sums: Tensor, x: Tensor, weight: Tensor) -> None:

@@ -5,21 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch
-from warploom.interface.append import Rotary, append, check_new, check_rotary, locate_tokens
-from warploom.interface.arguments import Tiling, Window, make_problem
+from warploom.interface.append import Rotary, check_new, check_rotary, locate_tokens, plan_append
+from warploom.interface.arguments import (
+    NO_WINDOW,
+    Scale,
+    Tiling,
+    Window,
+    autocast_dtype,
+    cast_like,
+    make_problem,
+)
 from warploom.interface.attention import attend, check_out
+from warploom.interface.buffers import check_apart, check_editable, check_writable
 from warploom.interface.checks import (
     check_count,
     check_flag,
     check_indices,
     check_like,
+    check_local,
     check_no_gradient,
     check_tensor,
     checks_values,
 )
-from warploom.interface.conditions import is_traced, known
+from warploom.interface.conditions import has_memory, is_traced, known
 from warploom.interface.problem import Lengths, Problem
+from warploom.interface.targets import target_of
 
 
 def flash_attn_with_kvcache(
@@ -38,10 +48,10 @@ def flash_attn_with_kvcache(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = True,
-    softmax_scale: float | None = None,
+    softmax_scale: Scale = None,
     causal: bool = False,
     bottom_right: bool = True,
-    window_size: Window = (-1, -1),
+    window_size: Window = NO_WINDOW,
     softcap: float | None = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
@@ -62,10 +72,14 @@ def flash_attn_with_kvcache(
     if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
+    if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
+        cache_seqlens = check_count("cache_seqlens", cache_seqlens)
     lengths = before = _lengths(q, batch, capacity, cache_seqlens)
     if k is not None or v is not None:
         if k is None or v is None or before is None:
             raise ValueError("to append to the cache, give all of k, v and cache_seqlens")
+        if autocast_dtype(q) is not None:
+            k, v = cast_like(k, k_cache), cast_like(v, v_cache)
         offsets = cu_seqlens_q if cu_seqlens_k_new is None else cu_seqlens_k_new
         tokens = locate_tokens(k, check_new(k, v, k_cache, v_cache, offsets, batch), batch)
         if isinstance(cache_seqlens, int) and k.ndim == 4 and cache_seqlens + k.shape[1] > capacity:
@@ -76,10 +90,14 @@ def flash_attn_with_kvcache(
         lengths = before + tokens.counts
     elif cu_seqlens_k_new is not None:
         raise ValueError("cu_seqlens_k_new is given, but k is not")
-    if checks_values(q) and lengths is not None:
+    if lengths is not None and checks_values(q):
         _check_fits(cache_seqlens, lengths, capacity)
     problem = make_problem(
-        *(q, k_cache, v_cache, cu_seqlens_q, None, None, lengths),
+        q,
+        k_cache,
+        v_cache,
+        cu_seqlens_q,
+        seqused_k=lengths,
         page_table=table,
         num_splits=0 if num_splits is None else num_splits,
         softmax_scale=softmax_scale,
@@ -93,39 +111,73 @@ def flash_attn_with_kvcache(
         k_descale=k_descale,
         v_descale=v_descale,
         config=config,
+        is_cache=True,
     )
-    tensors = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "learnable_sink": learnable_sink,
-    }
-    check_no_gradient("flash_attn_with_kvcache", **tensors)
     rotary = check_rotary(q, k, rotary_cos, rotary_sin, rotary_interleaved)
-    if k is None or v is None or before is None:
-        return attend(problem, False, return_lse, out)
+    check_no_gradient(
+        "flash_attn_with_kvcache",
+        q=q,
+        k=k,
+        v=v,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        learnable_sink=learnable_sink,
+    )
+    if k is None or v is None or before is None or lengths is None:
+        return attend(_for_kernels(problem, cache_seqlens), False, return_lse, out)
 
-    # A call that is going to fail must do so before it writes.
     check_flag("return_lse", return_lse)
-    if out is not None:
-        check_out(problem, out)
-    if not is_traced(q) and (target := dispatch.route(problem)):
-        dispatch.spec_for("forward", problem, target.arch)
-    if lengths is not None and _overflow_moves_queries(problem):
+    _check_writes(problem, k, v, rotary, out)
+    if _overflow_moves_queries(problem):
         problem = problem._replace(dropped=(lengths - capacity).clamp(min=0))
     if rotary:
+        check_no_gradient("flash_attn_with_kvcache", rotary_cos=rotary_cos, rotary_sin=rotary_sin)
         k = rotary.apply(k, before[tokens.sequence] + tokens.offset)
         moves = problem.left is not None or problem.right is not None
         problem = problem._replace(q=_rotate_queries(problem.q, problem.q_lengths, rotary, before, moves))
-    append(k_cache, v_cache, k, v, tokens, before, table, problem.descales)
-    return attend(problem, False, return_lse, out)
+    writes = plan_append(k_cache, v_cache, k, v, tokens, before, table, problem.descales)
+    try:
+        for write in writes:
+            write.cache[write.slots] = write.new
+        return attend(_for_kernels(problem, cache_seqlens, k.shape[-3]), False, return_lse, out)
+    except BaseException:  # not all can be checked beforehand: a kernel may fail to load, or memory run out
+        for write in writes:
+            write.cache[write.slots] = write.old
+        raise
+
+
+def _check_writes(problem: Problem, k: Tensor, v: Tensor, rotary: Rotary | None, out: Tensor | None) -> None:
+    if out is not None:
+        check_out(problem, out)
+    for name, cache in ("k_cache", problem.k), ("v_cache", problem.v):
+        check_writable(name, cache)
+        check_editable(name, cache)
+        check_apart(**{name: cache}, out=out)
+    # A latent cache's values are the leading dims of its keys. Then both writes agree.
+    is_latent = _coincide(problem.k, problem.v) and _coincide(k, v)
+    if not (is_latent and rotary is None and problem.descales.k is problem.descales.v):
+        check_apart(k_cache=problem.k, v_cache=problem.v)
+
+
+def _coincide(a: Tensor, b: Tensor) -> bool:
+    if a is b:
+        return True
+    return has_memory(a) and has_memory(b) and a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
+
+
+def _for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows: int = 0) -> Problem:
+    """No kernel reads fp32. Under autocast they get the rows in use, if the host knows which those are."""
+    if problem.cast_to is None or problem.k.dtype != torch.float32 or problem.page_table is not None:
+        return problem
+    if not isinstance(cache_seqlens, int) or is_traced(problem.q) or target_of(problem.q) is None:
+        return problem
+    k, v = (x[:, : cache_seqlens + new_rows].to(problem.cast_to) for x in (problem.k, problem.v))
+    return problem._replace(q=problem.q.to(problem.cast_to), k=k, v=v, cast_to=None)
 
 
 def _check_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tensor | None) -> int:
     """Returns the batch size."""
-    check_tensor("q", q)
+    check_local("q", q)
     for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
         check_tensor(name, cache, q)
         if cache.ndim != 4:
@@ -161,6 +213,8 @@ def _table(
                 raise ValueError(f"cache_batch_idx[{index}] is {entry}, but {name} has a batch of {count}")
     if page_table is None:
         return entries[:, None]
+    if batch and not count:
+        raise ValueError("page_table has no rows for cache_batch_idx to choose from")
     inside = entries.clamp(0, count - 1)
     return page_table[inside].masked_fill((inside != entries)[:, None], -1)
 
@@ -171,7 +225,6 @@ def _lengths(q: Tensor, batch: int, capacity: int, cache_seqlens: int | Tensor |
         return cache_seqlens
     if cache_seqlens is None:
         return None
-    check_count("cache_seqlens", cache_seqlens)
     if cache_seqlens > capacity:
         raise ValueError(f"cache_seqlens is {cache_seqlens}, but the cache holds {capacity} rows")
     return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)

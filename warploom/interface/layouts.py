@@ -10,7 +10,7 @@ _MAX_STRIDE = 2**40
 
 
 def is_mappable(x: Tensor) -> bool:
-    if x.data_ptr() % _ALIGNMENT or x.is_neg():
+    if x.data_ptr() % _ALIGNMENT:
         return False
     if x.is_contiguous():
         return True  # dispatch has checked the head dim
@@ -53,6 +53,9 @@ def deliver(result: Tensor, buffer: Tensor | None) -> Tensor:
     if result is buffer:
         torch.autograd.graph.increment_version(buffer)  # autograd cannot see a kernel's writes
         return buffer
+    if not torch.compiler.is_compiling() and buffer.is_inference():  # a kernel writes one in any mode
+        with torch.inference_mode():
+            return buffer.copy_(result)
     return buffer.copy_(result)
 
 
@@ -63,5 +66,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _span(x: Tensor) -> tuple[int, int]:
+    if x.is_contiguous():
+        return x.data_ptr(), x.data_ptr() + x.nbytes
     last = sum((side - 1) * step for side, step in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

@@ -5,17 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from warploom.interface.buffers import check_apart, check_buffer, check_editable
 from warploom.interface.checks import (
-    check_buffer,
     check_dtype,
     check_finite,
     check_like,
+    check_local,
     check_no_gradient,
     check_tensor,
 )
-from warploom.interface.conditions import require
+from warploom.interface.conditions import is_subclass, require
 from warploom.interface.int8_matmul import MAX_FEATURES, multiply_into
-from warploom.interface.quantization import UNQUANTIZED_DTYPES, row_maxima, scale_for
+from warploom.interface.quantization import UNQUANTIZED_DTYPES, as_float, row_maxima, scale_for
 
 _TOP_CODE = 127
 
@@ -45,6 +46,14 @@ def quantized_linear(
     check_no_gradient(
         "quantized_linear", x=x, weight_scale=weight_scale, bias=bias, input_scale=static, out=out
     )
+    check_apart(accumulator=accumulator, out=out)
+    # x is read before anything is written, unless it is its own codes.
+    late = {"weight": weight, "weight_scale": weight_scale, "bias": bias, "input_scale": static}
+    for name, read in late.items():
+        check_apart(**{name: read}, accumulator=accumulator)
+        check_apart(**{name: read}, out=out)
+    if x.dtype == torch.int8:
+        check_apart(x=x, accumulator=accumulator)
 
     codes, scale = _quantize_rows(x, static)
     if accumulator is None:
@@ -53,16 +62,21 @@ def quantized_linear(
     multiply_into(accumulator.view(rows, shape[-1]), codes.reshape(rows, x.shape[-1]), weight)
 
     result = out.copy_(accumulator) if out is not None and out.dtype == torch.float32 else accumulator.float()
-    result.mul_(weight_scale).mul_(scale)
-    if bias is not None:
-        result.add_(bias)
+    if any(
+        map(is_subclass, (weight_scale, scale, bias))
+    ):  # a plain tensor cannot take such a result in place
+        result = result * weight_scale * scale + (0 if bias is None else bias)
+    else:
+        result.mul_(weight_scale).mul_(scale)
+        if bias is not None:
+            result.add_(bias)
     if out is None:
         return result if x.dtype == torch.int8 else result.to(x.dtype)
-    return out if out.dtype == torch.float32 else out.copy_(result)
+    return out if result is out else out.copy_(result)
 
 
 def _check_operands(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> None:
-    check_tensor("x", x)
+    check_local("x", x)
     check_dtype("x", x.dtype, (*UNQUANTIZED_DTYPES, torch.int8))
     check_tensor("weight", weight, x, "x")
     check_dtype("weight", weight.dtype, (torch.int8,))
@@ -80,12 +94,14 @@ def _check_operands(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tenso
 
 def _check_buffers(x: Tensor, shape: tuple[int, ...], accumulator: Tensor | None, out: Tensor | None) -> None:
     if accumulator is not None:
-        check_like("accumulator", accumulator, shape, torch.int32, x, "x")
+        check_buffer("accumulator", accumulator, shape, torch.int32, x, "x")
+        check_editable("accumulator", accumulator)
         if not accumulator.is_contiguous():
             raise ValueError(f"accumulator must be contiguous; it has strides {accumulator.stride()}")
     if out is not None:
         _check_floats("out", out, x)
         check_buffer("out", out, shape, out.dtype, x, "x")
+        check_editable("out", out)
 
 
 def _check_floats(name: str, tensor: Tensor, x: Tensor) -> None:
@@ -110,7 +126,7 @@ def _quantize_rows(x: Tensor, static: Tensor | None) -> tuple[Tensor, Tensor]:
         if static is None:
             raise ValueError("x is int8, so input_scale must be given")
         return x, static
-    values = x.float()
+    values = as_float(x)
     largest = row_maxima(values.abs())
     scale = scale_for(largest, _TOP_CODE) if static is None else static
     # int8 has no code for inf or NaN, so the row's scale carries them to the result.

@@ -30,7 +30,8 @@ def merge_attention(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
     keyless = empty.all(0)
     # A softmax of nothing but -inf would put NaN in the gradients.
     logits = logits.masked_fill(empty, -math.inf).masked_fill(keyless, 0)
-    weights, empty = logits.softmax(0).mT[..., None], empty.mT[..., None]
+    # The backward of `weights[index]` would fill a tensor of all the parts for each of them.
+    weights, empty = logits.softmax(0).mT[..., None].unbind(), empty.mT[..., None]
     out = outs[0].masked_fill(empty[0], 0) * weights[0]
     for index in range(1, len(outs)):
         out = out + outs[index].masked_fill(empty[index], 0) * weights[index]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.interface.checks import check_count, check_dtype, check_tensor
-from warploom.interface.conditions import known, require
+from warploom.interface.conditions import is_traced, known, require
 
 # Below this length, the extra calls of `_complete_long_vector` cost more than it saves.
 _LONG = 2**14
@@ -63,7 +63,7 @@ def _check_integers(name: str, x: Tensor) -> None:
 
 
 def _split_by_key(lengths: Tensor, num_keys: int) -> Tensor:
-    check_count("num_keys", num_keys)
+    num_keys = check_count("num_keys", num_keys)
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be flat when num_keys is given; it has shape {tuple(lengths.shape)}")
     batch = lengths.shape[0] // num_keys if num_keys > 0 else 0
@@ -89,8 +89,7 @@ def _scan(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _complete_long_vector(x: Tensor) -> Tensor | None:
     """The complete sum with no temporary, in eager mode on a CPU. None leaves x to the general code."""
-    readable = not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
-    if not readable or x.ndim != 1 or x.shape[0] < _LONG:
+    if x.ndim != 1 or not known(x.shape[0] >= _LONG) or not x.is_cpu or is_traced(x):
         return None
     if x.dtype == torch.int32:
         return _complete_in_pairs(x)

@@ -1,22 +1,25 @@
-"""The two passes as torch operators, for graphs. Eager calls go round them.
+"""The two passes as torch operators, for graphs, transforms and tensors that are not plain.
 
 An operator chooses between the kernels and the reference path when it runs, so one graph serves every length.
 Saved programs hold these schemas: add an argument only at the end, and with a default.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, launch, reference
+from warploom.interface import dispatch, execute, flops
 from warploom.interface.arguments import check_upstream, make_problem
-from warploom.interface.autograd import wants_determinism
 from warploom.interface.checks import check_like
+from warploom.interface.conditions import is_subclass
 from warploom.interface.dropout import check_dropout
 from warploom.interface.problem import Dropout, Problem
 from warploom.interface.reference.passes import without_autocast
+from warploom.interface.transforms import FirstOrder, Results, map_by_heads, map_in_turn, record
 from warploom.kernels.spec import ROW_STATE, Config
 
 
@@ -49,6 +52,13 @@ class Arguments(NamedTuple):
     forward_config: list[int] | None
     backward_config: list[int] | None
     dropped: Tensor | None = None
+    traced_scale: Tensor | None = None  # stands for softmax_scale
+
+    def with_scale_read(self) -> "Arguments":
+        if self.traced_scale is None:
+            return self
+        check_like("traced_scale", self.traced_scale, (), torch.float64, self.traced_scale)
+        return self._replace(softmax_scale=self.traced_scale.item())
 
     def problem(self) -> Problem:
         """Checks all again: a saved graph can be given any tensors, and only now do lengths have values."""
@@ -57,7 +67,8 @@ class Arguments(NamedTuple):
         chosen = options.pop("forward_config"), options.pop("backward_config")
         options["config"] = tuple(fields and Config(*fields) for fields in chosen)
         del options["dropout_seed"], options["dropout_p"], options["deterministic"], options["dropped"]
-        with without_autocast(self.q):  # the graph holds its own casts
+        del options["traced_scale"]
+        with torch.no_grad(), without_autocast(self.q):  # the graph holds its own casts
             problem = make_problem(**options, window_size=window)
         if self.dropped is not None:
             check_like("dropped", self.dropped, (problem.batch,), torch.int32, self.q)
@@ -87,24 +98,59 @@ def flatten(problem: Problem, deterministic: bool) -> Arguments:
         problem.splits,
         *configs,
         problem.dropped,
+        problem.traced_scale,
     ]
     return Arguments(*fields)
 
 
+class Upstream(NamedTuple):
+    """What the backward operator takes before the `Arguments`."""
+
+    d_out: Tensor
+    d_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
+    residual: Tensor | None = None
+    row_state: Tensor | None = None
+
+
 def forward(problem: Problem, deterministic: bool = False) -> tuple[Tensor, Tensor]:
     """Return out and the LSE, both differentiable."""
-    out, lse, _, _ = torch.ops.warploom.attention(*flatten(problem, deterministic))
+    out, lse, _, _ = _call(torch.ops.warploom.attention, Arguments._fields, flatten(problem, deterministic))
     return out, lse
 
 
 def backward(
-    problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, deterministic: bool
+    problem: Problem, results: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None, deterministic: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    arguments = flatten(problem, deterministic)
-    dq, dk, dv, d_sink = torch.ops.warploom.attention_backward(d_out, d_lse, out, lse, None, None, *arguments)
+    """`results` are the forward's."""
+    arguments = *Upstream(d_out, d_lse, *results), *flatten(problem, deterministic)
+    dq, dk, dv, d_sink = _call(torch.ops.warploom.attention_backward, _BACKWARD_NAMES, arguments)
     return dq, dk, dv, None if problem.sink is None else d_sink
 
 
+def _call(op: Any, names: Sequence[str], arguments: Sequence[Any]) -> Any:
+    """The dispatcher makes each tensor plain. A subclass that does not know how is named."""
+    if torch.compiler.is_compiling():
+        return op(*arguments)
+    flops.teach_counters(_FLOPS)
+    try:
+        return op(*arguments)
+    except (RuntimeError, TypeError) as error:
+        odd = [
+            f"{name} is a {type(x).__name__}"
+            for name, x in zip(names, arguments, strict=True)
+            if is_subclass(x)
+        ]
+        if odd and str(op) in str(error):
+            raise TypeError(
+                f"{', '.join(odd)}, which has no rule for {op}: "
+                "pass plain tensors, such as a DTensor's to_local()"
+            ) from error
+        raise
+
+
+_BACKWARD_NAMES = Upstream._fields + Arguments._fields
 _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -117,26 +163,26 @@ _ARGUMENTS = ", ".join(
     f"{_TYPES[kind]} {name}{'=None' if name in Arguments._field_defaults else ''}"
     for name, kind in Arguments.__annotations__.items()
 )
-_UPSTREAM = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor? residual, Tensor? row_state"
-_RESULTS = "(Tensor, Tensor, Tensor, Tensor)"
+_UPSTREAM = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Upstream.__annotations__.items())
 
 
-@torch.library.custom_op("warploom::attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> {_RESULTS}")
-def _attention(*arguments: Any) -> tuple[Any, ...]:
+def _parted(flat: Sequence[Any]) -> tuple[Upstream, Arguments]:
+    count = len(Upstream._fields)
+    return Upstream(*flat[:count]), Arguments(*flat[count:])
+
+
+def _run_forward(*flat: Any) -> tuple[Tensor, ...]:
     """Return out, the LSE, and what a precise backward needs: out's residual, and the state of each row."""
-    problem = Arguments(*arguments).problem()
-    target = dispatch.route(problem)
-    results = reference.attention(problem, True) if target is None else launch.forward(problem, target)
-    if target and problem.precise:
-        return results
-    precision = [problem.q.new_empty(shape, dtype=dtype) for shape, dtype in _precision(problem)]
-    # The reference path has no use for them. NaN shows if a kernel is ever given these.
-    return *results, *([x.fill_(torch.nan) for x in precision] if problem.precise else precision)
+    problem = Arguments(*flat).with_scale_read().problem()
+    out, lse, *precision = execute.forward(problem, dispatch.route(problem))
+    if not precision:  # the reference path has no use for them. NaN shows if a kernel is ever given these.
+        precision = [problem.q.new_empty(shape, dtype=dtype) for shape, dtype in _precision(problem)]
+        precision = [x.fill_(torch.nan) for x in precision] if problem.precise else precision
+    return out, lse.to(problem.lse_dtype), *precision
 
 
-@_attention.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    problem = Arguments(*arguments).problem()
+def _fake_forward(*flat: Any) -> tuple[Tensor, ...]:
+    problem = Arguments(*flat).problem()
     results = (problem.out_shape, problem.out_dtype), (problem.lse_shape, problem.lse_dtype)
     return tuple(problem.q.new_empty(shape, dtype=dtype) for shape, dtype in (*results, *_precision(problem)))
 
@@ -149,57 +195,102 @@ def _precision(problem: Problem) -> Sequence[tuple[tuple[int, ...], torch.dtype]
     return (problem.out_shape, problem.out_dtype), ((len(ROW_STATE), *by_head), torch.float32)
 
 
-@torch.library.custom_op(
-    "warploom::attention_backward", mutates_args=(), schema=f"({_UPSTREAM}, {_ARGUMENTS}) -> {_RESULTS}"
-)
-def _attention_backward(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, residual: Any, row_state: Any, *rest: Any
-) -> tuple[Tensor, ...]:
+def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     """Return dq, dk, dv and the sinks' gradient, which is empty if there are none."""
-    arguments = Arguments(*rest)
-    problem = arguments.problem()
+    (d_out, d_lse, out, lse, *precision), arguments = _parted(flat)
+    problem = arguments.with_scale_read().problem()
     check_upstream(problem, out, lse, d_out, d_lse)
-    if (target := dispatch.route(problem)) is None:
-        dq, dk, dv, d_sink = reference.backward(problem, out, lse, d_out, d_lse)
-    else:
-        precision = _checked_precision(problem, residual, row_state) if problem.precise else ()
-        ordered = wants_determinism(arguments.deterministic)
-        dq, dk, dv, d_sink = launch.backward(
-            problem, target, out, lse, d_out, d_lse, ordered, launch.Buffers(), precision
-        )
+    target = dispatch.route(problem)
+    results = out, lse, *(_checked_precision(problem, *precision) if target and problem.precise else ())
+    dq, dk, dv, d_sink = execute.backward(problem, target, results, d_out, d_lse, arguments.deterministic)
     return dq, dk, dv, problem.q.new_empty(0) if d_sink is None else d_sink
 
 
-def _checked_precision(problem: Problem, residual: Tensor, row_state: Tensor) -> tuple[Tensor, Tensor]:
+def _checked_precision(problem: Problem, residual: Any, row_state: Any) -> tuple[Tensor, Tensor]:
     of_residual, of_row_state = _precision(problem)
     check_like("residual", residual, *of_residual, problem.q)
     check_like("row_state", row_state, *of_row_state, problem.q)
     return residual.contiguous(), row_state.contiguous()
 
 
-@_attention_backward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, sink = Arguments(*arguments[_UPSTREAM.count(",") + 1 :])[:4]
+def _fake_backward(*flat: Any) -> tuple[Tensor, ...]:
+    q, k, v, sink = _parted(flat)[1][:4]
     d_sink = q.new_empty(0) if sink is None else sink.new_empty(sink.shape)
     return *(x.new_empty(x.shape) for x in (q, k, v)), d_sink
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
-    ctx.scalars = [None if isinstance(x, Tensor) else x for x in inputs]
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
+class _Forward(FirstOrder):
+    @staticmethod
+    def forward(ctx: Any, redispatch: Callable[[], Any], *flat: Any) -> Any:
+        results = redispatch()
+        ctx.save_for_backward(*results, *(x if isinstance(x, Tensor) else None for x in flat))
+        ctx.scalars = [None if isinstance(x, Tensor) else x for x in flat]
+        ctx.mark_non_differentiable(*results[2:])
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        (d_out, d_lse, *_), needs = upstream, ctx.needs_input_grad[1:]
+        out, lse, residual, row_state, *tensors = ctx.saved_tensors
+        arguments = Arguments(*(y if x is None else x for x, y in zip(tensors, ctx.scalars, strict=True)))
+        for name in itertools.compress(Arguments._fields[4:], needs[4:]):  # `vmap` hides this from the checks
+            raise ValueError(f"{name} requires a gradient, but gets none: detach it")
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        flat = d_out, d_lse, out, lse, residual, row_state, *arguments
+        *gradients, d_sink = _call(torch.ops.warploom.attention_backward, _BACKWARD_NAMES, flat)
+        gradients.append(None if arguments.learnable_sink is None else d_sink)
+        return None, *gradients, *[None] * (len(needs) - len(gradients))
 
 
-def _differentiate(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: None
-) -> tuple[Tensor | None, ...]:
-    out, lse, residual, row_state, *tensors = ctx.saved_tensors
-    arguments = Arguments._make(y if x is None else x for x, y in zip(tensors, ctx.scalars, strict=True))
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    *gradients, d_sink = _attention_backward(d_out, d_lse, out, lse, residual, row_state, *arguments)
-    gradients.append(None if arguments.learnable_sink is None else d_sink)
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+class _Backward(FirstOrder):
+    @staticmethod
+    def forward(ctx: Any, redispatch: Callable[[], Any], *flat: Any) -> Any:
+        return redispatch()
 
 
-_attention.register_autograd(_differentiate, setup_context=_save)
+def _record(op: Any, function: type[FirstOrder], *flat: Any) -> Any:
+    flops.teach_counters(_FLOPS)  # a graph calls the operator without `_call`
+    return record(op, function, flat)
+
+
+def _map(op: Any, names: Sequence[str], info: Any, dims: Sequence[Any], *flat: Any) -> Results:
+    """The rule for `vmap`. Heads share their lengths and scale, dropout tells them apart, and a cache is
+    too large to repeat."""
+    given, mapped = dict(zip(names, flat, strict=False)), dict(zip(names, dims, strict=False))
+    is_shared = all(mapped.get(name) is None for name in _SHARED_BY_HEADS)
+    if not is_shared or any(given[name] is not None for name in ("dropout_seed", "page_table", "num_splits")):
+        return map_in_turn(op, info.batch_size, dims, flat)
+    return map_by_heads(op, info.batch_size, dims, flat, [names.index(name) for name in _HEADS_LAST])
+
+
+_SHARED_BY_HEADS = "cu_seqlens_q", "seqused_q", "cu_seqlens_k", "seqused_k", "traced_scale"
+_HEADS_LAST = "alibi_slopes", "q_descale", "k_descale", "v_descale"
+
+
+def _define(
+    name: str, parameters: str, names: Sequence[str], run: Any, fake: Any, function: type[FirstOrder]
+) -> Any:
+    qualified, schema = f"warploom::{name}", f"({parameters}) -> (Tensor, Tensor, Tensor, Tensor)"
+    torch.library.define(qualified, schema, tags=[torch.Tag.pt2_compliant_tag])
+    op = getattr(torch.ops.warploom, name)
+    torch.library.register_kernel(qualified, None, torch.no_grad()(run))
+    torch.library.register_fake(qualified, fake)
+    torch.library.impl(qualified, "Autograd", partial(_record, op.default, function))
+    torch.library.register_vmap(qualified, partial(_map, op.default, names))
+    return op
+
+
+_FORWARD = _define("attention", _ARGUMENTS, Arguments._fields, _run_forward, _fake_forward, _Forward)
+_BACKWARD = _define(
+    "attention_backward",
+    f"{_UPSTREAM}, {_ARGUMENTS}",
+    _BACKWARD_NAMES,
+    _run_backward,
+    _fake_backward,
+    _Backward,
+)
+_FLOPS = {
+    _FORWARD: lambda *flat, **_: flops.count(Arguments(*flat).problem(), is_backward=False),
+    _BACKWARD: lambda *flat, **_: flops.count(_parted(flat)[1].problem(), is_backward=True),
+}

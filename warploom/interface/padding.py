@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warploom.interface.checks import check_count, check_like, check_tensor
+from warploom.interface.checks import check_count, check_like, check_local, check_tensor
+from warploom.interface.conditions import require
 from warploom.interface.offsets import complete_cumsum
 
 
@@ -14,7 +15,7 @@ def unpad_input(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
     Returns the rows as (tokens, ...), their int64 indices into batch * length, int32 `cu_seqlens`, and the
     longest length as a tensor. The number of tokens depends on the mask, so this waits for the device once.
     """
-    check_tensor("x", x)
+    check_local("x", x)
     check_tensor("mask", mask, x, "x")
     if mask.is_floating_point() or mask.is_complex():
         raise TypeError(
@@ -32,13 +33,18 @@ def unpad_input(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
     return x.flatten(0, 1).index_select(0, indices), indices, complete_cumsum(lengths), longest
 
 
-def pad_input(x: Tensor, indices: Tensor, batch: int, length: int) -> Tensor:
-    """Undo `unpad_input`: spread x, (tokens, ...), over (batch, length, ...), with zeros elsewhere."""
-    check_tensor("x", x)
+def pad_input(x: Tensor, indices: Tensor, batch: int, length: int | Tensor) -> Tensor:
+    """Undo `unpad_input`: spread x, (tokens, ...), over (batch, length, ...), with zeros elsewhere.
+
+    `length` is the mask's. The longest length that `unpad_input` returns is that only if some row is full.
+    """
+    check_local("x", x)
     if x.ndim == 0:
         raise ValueError("x must be (tokens, ...), not a scalar")
     check_like("indices", indices, x.shape[:1], torch.int64, x, "x")
-    check_count("batch", batch)
-    check_count("length", length)
+    batch = check_count("batch", batch)
+    length = check_count("length", length.cpu() if isinstance(length, Tensor) else length)
+    require(indices >= 0, "indices must not be negative")
+    indices = indices.clamp(min=0)  # torch reads the memory of indices, even if that is not their values
     rows = x.new_zeros(batch * length, *x.shape[1:]).index_put_((indices,), x)
     return rows.view(batch, length, *x.shape[1:])

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, launch, ops, reference
+from warploom.interface import dispatch, execute, launch, ops
 from warploom.interface.arguments import check_upstream, problem_for
-from warploom.interface.autograd import wants_determinism
-from warploom.interface.checks import check_buffer, check_flag
+from warploom.interface.buffers import check_apart, check_buffer
+from warploom.interface.checks import check_flag
 from warploom.interface.conditions import is_traced
 from warploom.interface.layouts import deliver
 from warploom.interface.problem import Problem
@@ -21,18 +21,17 @@ def flash_attn_forward(
     """Return (out, lse), in the given buffers. It takes the varlen call's lengths and options."""
     problem = problem_for("flash_attn_forward", q, k, v, options)
     if out is not None:
-        check_buffer("out", out, problem.out_shape, problem.out_dtype, q)
+        check_buffer("out", out, problem.out_shape, problem.cast_to or problem.out_dtype, q)
     if lse is not None:
         check_buffer("lse", lse, problem.lse_shape, problem.lse_dtype, q)
-    results: tuple[Any, ...]
-    if is_traced(q):
+        check_apart(out=out, lse=lse)
+    results: tuple[Tensor, ...]
+    if is_traced(out, lse, *problem.tensors):
         results = ops.forward(problem)
-    elif (target := dispatch.route(problem)) is None:
-        results = reference.attention(problem, True)
     else:
-        results = launch.forward(problem, target, out, lse)
-    assert results[1] is not None
-    return deliver(results[0], out), deliver(results[1], lse)
+        results = execute.forward(problem, dispatch.route(problem), None if problem.cast_to else out, lse)
+    dtype = problem.cast_to or problem.out_dtype
+    return deliver(results[0].to(dtype), out), deliver(results[1].to(problem.lse_dtype), lse)
 
 
 @torch.no_grad()
@@ -59,13 +58,13 @@ def flash_attn_backward(
     problem, buffers = problem_for("flash_attn_backward", q, k, v, options), launch.Buffers(dq, dk, dv)
     _check_backward(problem, out, lse, d_out, d_lse, buffers)
     deterministic = check_flag("deterministic", deterministic)
-    if is_traced(q):
-        *gradients, d_sink = ops.backward(problem, out, lse, d_out, d_lse, deterministic)
-    elif (target := dispatch.route(problem)) is None:
-        *gradients, d_sink = reference.backward(problem, out, lse, d_out, d_lse)
+    if is_traced(out, lse, d_out, d_lse, *buffers, *problem.tensors):
+        *gradients, d_sink = ops.backward(problem, (out, lse), d_out, d_lse, deterministic)
     else:
-        ordered = wants_determinism(deterministic)
-        *gradients, d_sink = launch.backward(problem, target, out, lse, d_out, d_lse, ordered, buffers)
+        target = dispatch.route(problem)
+        *gradients, d_sink = execute.backward(
+            problem, target, (out, lse), d_out, d_lse, deterministic, buffers
+        )
     delivered = tuple(map(deliver, gradients, buffers))
     return delivered if d_sink is None else (*delivered, d_sink)
 
@@ -80,3 +79,4 @@ def _check_backward(
     for name, buffer, x in zip(buffers._fields, buffers, (q, problem.k, problem.v), strict=True):
         if buffer is not None:
             check_buffer(name, buffer, x.shape, x.dtype, q)
+    check_apart(**buffers._asdict())

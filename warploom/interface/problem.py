@@ -33,6 +33,9 @@ class Descales(NamedTuple):
     v: Tensor | None = None
 
 
+DENSE, NO_DESCALES = Lengths(), Descales()
+
+
 class Dropout(NamedTuple):
     p: float
     seed: Tensor  # two 32-bit words as int64. Both passes derive the mask from it.
@@ -66,7 +69,7 @@ class Problem(NamedTuple):
     alibi_slopes: Tensor | None  # (batch, heads), maybe expanded
     sink: Tensor | None  # (heads,)
     precise: bool = False
-    descales: Descales = Descales()
+    descales: Descales = NO_DESCALES
     dropout: Dropout | None = None
     page_table: Tensor | None = None  # int32 (batch, pages)
     splits: int | None = None  # of each row's keys, among SMs. 0 asks for the best count.
@@ -74,6 +77,17 @@ class Problem(NamedTuple):
     # int32 (batch,): keys that lie past the end of a cache, and so do not exist. They count in the
     # bottom-right offset, which is then len_k + dropped - len_q. The keys stay [0, len_k).
     dropped: Tensor | None = None
+    # A graph reads a scale that varies from this float64 scalar on the CPU, and ignores `scale`.
+    traced_scale: Tensor | None = None
+    cast_to: torch.dtype | None = None  # autocast's dtype for out, if the call computes in its cache's
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """All that a kernel reads, with q, k and v first."""
+        first = self.q, self.k, self.v, self.sink, self.alibi_slopes, self.page_table, self.dropped
+        if self.q_lengths is self.k_lengths is DENSE and self.descales is NO_DESCALES:
+            return first
+        return first + self.q_lengths + self.k_lengths + self.descales
 
     @property
     def serving(self) -> bool:
@@ -102,13 +116,13 @@ class Problem(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        *leading, _ = self.q.shape
-        return (*leading, self.v.shape[-1])
+        shape, v_dim = tuple(self.q.shape), self.v.shape[-1]
+        return (shape[0], shape[1], shape[2], v_dim) if len(shape) == 4 else (shape[0], shape[1], v_dim)
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
-        *batch, rows, heads, _ = self.q.shape
-        return (*batch, heads, rows)
+        shape = tuple(self.q.shape)
+        return (shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0])
 
     @property
     def lse_dtype(self) -> torch.dtype:
@@ -134,26 +148,10 @@ def save(ctx: Any, problem: Problem, *results: Tensor) -> None:
     Every tensor goes through `save_for_backward`, so that checkpointing can free it and an in-place edit
     is noticed.
     """
-    (
-        q,
-        k,
-        v,
-        batch,
-        q_lengths,
-        k_lengths,
-        *options,
-        slopes,
-        sink,
-        precise,
-        _,
-        ctx.dropout,
-        _,
-        _,
-        ctx.configs,
-        _,
-    ) = problem
-    ctx.save_for_backward(q, k, v, slopes, sink, *q_lengths, *k_lengths, *results)
-    ctx.batch, ctx.options, ctx.precise = batch, options, precise
+    lengths = problem.q_lengths + problem.k_lengths
+    ctx.save_for_backward(*problem[:3], problem.alibi_slopes, problem.sink, *lengths, *results)
+    ctx.options = problem.scale, problem.left, problem.right, problem.bottom_right, problem.softcap
+    ctx.others = problem.batch, problem.precise, problem.dropout, problem.configs
     ctx.set_materialize_grads(False)
 
 
@@ -161,5 +159,6 @@ def restore(ctx: Any) -> tuple[Problem, list[Tensor]]:
     """The problem, and the forward's results."""
     q, k, v, slopes, sink, q_offsets, q_used, k_offsets, k_used, *results = ctx.saved_tensors
     lengths = Lengths(q_offsets, q_used), Lengths(k_offsets, k_used)
-    fields = q, k, v, ctx.batch, *lengths, *ctx.options, slopes, sink, ctx.precise
-    return Problem._make((*fields, Descales(), ctx.dropout, None, None, ctx.configs, None)), results
+    batch, precise, dropout, configs = ctx.others
+    fields: tuple[Any, ...] = q, k, v, batch, *lengths, *ctx.options, slopes, sink, precise
+    return Problem(*fields, dropout=dropout, configs=configs), results  # type: ignore[misc]

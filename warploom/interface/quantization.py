@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from warploom.interface.checks import check_count, check_dtype, check_lengths, check_no_gradient, check_tensor
+from warploom.interface.checks import (
+    check_count,
+    check_dtype,
+    check_lengths,
+    check_local,
+    check_no_gradient,
+    check_tensor,
+)
 from warploom.interface.conditions import known
 from warploom.interface.problem import FP8_DTYPES
 from warploom.interface.reference.sequences import spans_of
@@ -47,7 +54,7 @@ def quantize_fp8(
         raise ValueError(f"key_heads is given, but per is {per!r}: only 'head' groups heads")
     rows = _locate_rows(x, cu_seqlens, seqused, per_head=per == "head")
 
-    values = _without_unused(x.float().contiguous(), rows)
+    values = _without_unused(as_float(x).contiguous(), rows)
     largest = row_maxima(values.abs().nan_to_num_(0.0, 0.0))
     if per == "tensor":
         largest = pad(largest.flatten(), (1, 0)).amax()  # the 0 serves an empty tensor
@@ -83,6 +90,12 @@ def dequantize_fp8(
     return _without_unused(x.float() * scale, rows).to(dtype).contiguous()
 
 
+def as_float(x: Tensor) -> Tensor:
+    """x in fp32. Quotients of a ZeroTensor would be ZeroTensors, which cannot be edited in place."""
+    is_zero = not torch.compiler.is_compiling() and x._is_zerotensor()
+    return torch.zeros(x.shape, dtype=torch.float32, device=x.device) if is_zero else x.float()
+
+
 def row_maxima(magnitudes: Tensor) -> Tensor:
     """The largest entry of each row, as (..., 1): 0 for a row with no entry."""
     if magnitudes.ndim == 1 or known(magnitudes.shape[-1] == 0):  # a traced vector may turn out empty
@@ -112,6 +125,7 @@ def _locate_rows(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None, p
     batch, lengths = check_lengths("x", x, cu_seqlens, seqused)
     if not ragged:
         return _Rows(batch, None, None)
+    check_local("x", x)
     _, start, length = spans_of(x, lengths, batch)
     position = torch.arange(x.shape[-3], device=x.device)
     if not packed:
@@ -132,7 +146,7 @@ def _divides(key_heads: int, heads: int) -> bool:
 def _head_maxima(per_row: Tensor, rows: _Rows, key_heads: int) -> Tensor:
     """From (..., heads, 1) to (batch, key heads)."""
     heads = per_row.shape[-2]
-    check_count("key_heads", key_heads)
+    key_heads = check_count("key_heads", key_heads)
     if not _divides(key_heads, heads):
         raise ValueError(f"x has {heads} heads, which is not a positive multiple of key_heads, {key_heads}")
     per_row = per_row.view(*per_row.shape[:-2], key_heads, heads // key_heads).amax(-1)

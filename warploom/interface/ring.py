@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from warploom.interface.arguments import make_problem
-from warploom.interface.checks import check_count, check_flag
+from warploom.interface.arguments import Scale, make_problem
+from warploom.interface.checks import check_count, check_flag, check_local
+from warploom.interface.conditions import is_traced
 from warploom.interface.merge import merge_attention
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
+from warploom.interface.transforms import FirstOrder, Results, map_by_heads
 
 _ALL = slice(None)
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
@@ -27,7 +28,7 @@ def ring_attention(
     v: Tensor,
     *,
     group: "dist.ProcessGroup | None" = None,
-    softmax_scale: float | None = None,
+    softmax_scale: Scale = None,
     causal: bool = False,
     zigzag: bool = True,
     softcap: float | None = 0.0,
@@ -40,11 +41,13 @@ def ring_attention(
     q, k and v are this rank's rows, (batch, length, heads, dim), with the same shapes on every rank. A causal
     mask needs them to be the rows that `ring_positions` names. Returns these rows' `out`, or `(out, lse)`.
     """
-    options = {"softmax_scale": softmax_scale, "softcap": softcap}
+    check_local("q", q)
     problem = make_problem(
         q, k, v, softmax_scale=softmax_scale, softcap=softcap, causal=causal, learnable_sink=learnable_sink
     )
     q, k, v = problem.q, problem.k, problem.v  # autocast may have cast them
+    scale = problem.scale if problem.traced_scale is None else problem.traced_scale.item()
+    options = {"softmax_scale": scale, "softcap": softcap}
     if problem.fp8:
         raise TypeError(f"k is {k.dtype}, and ring_attention does not take FP8")
     ring = _Ring.of(group, causal, check_flag("zigzag", zigzag))
@@ -67,7 +70,7 @@ def ring_positions(length: int, *, group: "dist.ProcessGroup | None" = None, zig
 
     With `zigzag`, rank r of n has pieces r and 2n - 1 - r of 2n. Without, it has piece r of n.
     """
-    check_count("length", length)
+    length = check_count("length", length)
     ring = _Ring.of(group, True, check_flag("zigzag", zigzag))
     count = 2 * ring.size if zigzag and ring.size > 1 else ring.size
     if length % count:
@@ -123,7 +126,8 @@ class _Ring(NamedTuple):
 
     def pass_on(self, tensors: list[Tensor], tag: int) -> _Transfer:
         """Start to send to the next rank, and to receive from the previous one."""
-        sent = [x.contiguous() for x in tensors]
+        # A backend sends the bytes at a tensor's pointer, which are its values only if it is plain.
+        sent = [_plain_copy(x) if is_traced(x) else x.contiguous() for x in tensors]
         received = [torch.empty_like(x) for x in sent]
         operations = [
             dist.P2POp(operation, x, group=self.group, tag=tag + index, group_peer=peer % self.size)
@@ -152,16 +156,19 @@ class _Ring(NamedTuple):
         return _Block(keys=slice(half)) if source < self.rank else _Block(queries=slice(half, None))
 
 
+def _plain_copy(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+
+
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-class _RingAttention(torch.autograd.Function):
+class _RingAttention(FirstOrder):
     """The sinks join the first step only, which covers every row: so each counts once."""
 
     @staticmethod
     def forward(
-        ctx: Any,
         ring: _Ring,
         options: dict[str, Any],
         deterministic: bool,
@@ -181,30 +188,53 @@ class _RingAttention(torch.autograd.Function):
                 out[:, rows], lse[..., rows] = merge_attention(
                     [out[:, rows], part], [lse[..., rows], part_lse]
                 )
-        out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, sink, out, lse)
-        ctx.ring, ctx.options = ring, {**options, "deterministic": deterministic}
-        ctx.set_materialize_grads(False)
-        return out, lse
+        return out.to(q.dtype), lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, sink, out, lse = ctx.saved_tensors
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.ring, options, deterministic, *operands = inputs
+        ctx.save_for_backward(*operands, *output)
+        ctx.options = {**options, "deterministic": deterministic}
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        (q, k, v, sink, out, lse), (d_out, d_lse) = ctx.saved_tensors, upstream
         d_out = torch.zeros_like(out) if d_out is None else d_out
+        gradients = _RingGradients.apply(ctx.ring, ctx.options, q, k, v, sink, out, lse, d_out, d_lse)  # type: ignore[no-untyped-call]
+        return None, None, None, *gradients, *[None] * (sink is None)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Results:
+        return map_by_heads(_RingAttention.apply, info.batch_size, dims, arguments)
+
+
+class _RingGradients(FirstOrder):
+    """A node of its own, so that a second derivative reaches it and is refused."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        """Nothing is kept, but `torch.func` wants the method."""
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Results:
+        return map_by_heads(_RingGradients.apply, info.batch_size, dims, arguments)
+
+    @staticmethod
+    def forward(ring: _Ring, options: dict[str, Any], *tensors: Any) -> tuple[Tensor, ...]:
+        q, k, v, sink, out, lse, d_out, d_lse = tensors
 
         def gradients(block: _Block, k: Tensor, v: Tensor, sink: Tensor | None = None) -> tuple[Tensor, ...]:
             rows, keys, causal = block
             operands = d_out[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[..., rows]
             upstream = None if d_lse is None else d_lse[..., rows]
             return flash_attn_backward(
-                *operands, d_lse=upstream, causal=causal, learnable_sink=sink, **ctx.options
+                *operands, d_lse=upstream, causal=causal, learnable_sink=sink, **options
             )
 
-        ring = ctx.ring
         steps = ring.visit(k, v)
-        block, own_k, own_v = next(steps)
-        own = gradients(block, own_k, own_v, sink)
+        next(steps)
+        own = gradients(_Block(causal=ring.causal), k, v, sink)
         dq, dk, dv = map(_widened, own[:3])
         # The sums for dK and dV follow their keys round the ring, one step behind.
         transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG) if ring.size > 1 else _Transfer([], [dk, dv], [])
@@ -217,5 +247,4 @@ class _RingAttention(torch.autograd.Function):
                 dv[:, block.keys] += shares[2]
             transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG)
         dk, dv = transfer.wait()
-        d_sink = None if sink is None else own[3]
-        return None, None, None, dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), d_sink
+        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), *own[3:]

@@ -1,32 +1,45 @@
-"""The forward and the backward: shares the work between fused kernels and tiles, and joins autograd."""
+"""The forward and the backward, outside autograd: shares the work between fused kernels and tiles."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from warploom.interface.problem import Problem, restore, save
+from warploom.interface.problem import Problem
 from warploom.interface.reference import fused, tiled
-from warploom.interface.reference.sequences import batched, locate, on_host
+from warploom.interface.reference.sequences import Sequences, batched, locate, on_host
 from warploom.interface.reference.tiled import Gradients, Upstream
 
 
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Return out and the LSE, both contiguous. The LSE has the dtype that it was computed in."""
+    with torch.no_grad(), without_autocast(problem.q):
+        if problem.precise:
+            out, lse = forward(_widened(problem))
+            return out.to(problem.q.dtype), lse
+        if piece := _whole(problem):
+            out, lse = fused.cpu_forward(problem, piece)
+            return out.contiguous().detach(), lse.contiguous()
+        pieces, rest = _share_out(problem)
+        out, lse = tiled.forward(problem, rest)
+        for piece in pieces:
+            batched(out)[piece.queries], piece.of_lse(lse)[:] = fused.cpu_forward(problem, piece)
+        return out, lse
+
+
 def attention(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """Return out, and the LSE if it is asked for. Both are contiguous and differentiable."""
-    q = problem.q
-    if problem.precise:
-        out, lse = attention(_widened(problem), return_lse)
-        return out.to(q.dtype), None if lse is None else lse.to(problem.lse_dtype)
-    with without_autocast(q):
-        if q.is_cuda and not return_lse and (by_sdpa := fused.public_sdpa(problem)) is not None:
-            return by_sdpa, None
-        if problem.needs_gradient:
-            out, lse = _Attention.apply(problem, *problem.differentiable)  # type: ignore[no-untyped-call]
-        else:
-            out, lse = _forward(problem)
+    """`forward`, with the results as the public calls give them."""
+    out, lse = forward(problem)
     return out, lse.to(problem.lse_dtype) if return_lse else None
+
+
+def by_sdpa(problem: Problem) -> Tensor | None:
+    """Out from torch's own attention, with its autograd, or None if that cannot give it."""
+    if problem.precise or problem.dropped is not None or _hides_last_keys(problem):
+        return None
+    with without_autocast(problem.q):
+        return fused.public_sdpa(problem)
 
 
 def _widened(problem: Problem) -> Problem:
@@ -46,17 +59,17 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
         raise TypeError(f"k is {problem.k.dtype}, but FP8 attention has no backward")
     if problem.precise:
         wide = _widened(problem)
-        *gradients, d_sink = backward(wide, *_forward(wide), d_out, d_lse)
+        *gradients, d_sink = backward(wide, *forward(wide), d_out, d_lse)
         dq, dk, dv = (x.to(problem.q.dtype) for x in gradients)
         return dq, dk, dv, d_sink
     upstream = Upstream(out, lse, d_out, d_lse)
     with torch.no_grad(), without_autocast(problem.q):
         if d_lse is not None:  # torch's kernel has no such input
             return tiled.backward(problem, locate(problem), upstream)
-        if on_host(problem.q) and (piece := fused.whole(problem)):
+        if piece := _whole(problem):
             dq, dk, dv = (x.contiguous() for x in fused.cpu_backward(problem, piece, upstream))
             return dq, dk, dv, None
-        pieces, rest = fused.take_sequences(problem, locate(problem))
+        pieces, rest = _share_out(problem)
         dq, dk, dv, d_sink = tiled.backward(problem, rest, upstream)
         for piece in pieces:
             parts = fused.cpu_backward(problem, piece, upstream)
@@ -64,36 +77,32 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
         return dq, dk, dv, d_sink
 
 
-def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
-        if problem.dropped is not None and (not on_host(problem.q) or problem.dropped.any()):
-            return tiled.forward(problem, locate(problem))  # torch's masks have no such offset
-        if on_host(problem.q) and (piece := fused.whole(problem)):
-            out, lse = fused.cpu_forward(problem, piece)
-            return out.contiguous().detach(), lse.contiguous()
-        pieces, rest = fused.take_sequences(problem, locate(problem))
-        out, lse = tiled.forward(problem, rest)
-        for piece in pieces:
-            batched(out)[piece.queries], piece.of_lse(lse)[:] = fused.cpu_forward(problem, piece)
-        return out, lse
+def _hides_last_keys(problem: Problem) -> bool:
+    """Whether a dense call has keys after all that its rows see. torch's kernels let NaN in from those."""
+    if problem.bottom_right or problem.right is None:
+        return False
+    return problem.q.shape[-3] + problem.right < problem.key_rows
+
+
+def _whole(problem: Problem) -> fused.Piece | None:
+    return fused.whole(problem) if on_host(problem.q) and not _hides_last_keys(problem) else None
+
+
+def _share_out(problem: Problem) -> tuple[list[fused.Piece], Sequences]:
+    """The pieces for torch's CPU kernel, and the rest for tiles."""
+    if problem.dropped is not None and on_host(problem.q) and problem.dropped.any():
+        return [], locate(problem)  # torch's masks have no such offset
+    pieces, rest = fused.take_sequences(problem, locate(problem))
+    return list(map(_without_hidden_keys, pieces)), rest
+
+
+def _without_hidden_keys(piece: fused.Piece) -> fused.Piece:
+    (_, rows), (entry, keys) = piece.queries, piece.keys
+    end = min(keys.stop, keys.start + rows.stop - rows.start) if piece.causal else keys.stop
+    return piece._replace(keys=(entry, slice(keys.start, end)))
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     device = x.device.type
     active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if active else nullcontext()
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, problem: Problem, *differentiable: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = _forward(problem)
-        save(ctx, problem, out, lse)
-        return out, lse
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        problem, (out, lse) = restore(ctx)
-        gradients = backward(problem, out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse)
-        return None, *gradients[: len(problem.differentiable)]

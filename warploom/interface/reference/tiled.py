@@ -31,7 +31,7 @@ def forward(problem: Problem, sequences: Sequences) -> tuple[Tensor, Tensor]:
     for group in groups(problem, sequences):
         blocks = QueryBlocks(problem, sequences, group)
         out_tile, lse_tile = _attend(blocks)
-        blocks.rows.write(out, out_tile)
+        blocks.live_rows.write(out, out_tile)
         blocks.rows.write(lse, lse_tile)
     return out.tensor, lse.tensor[..., 0].mT.clone(memory_format=torch.contiguous_format)
 
@@ -45,7 +45,7 @@ def backward(problem: Problem, sequences: Sequences, upstream: Upstream) -> Grad
     for group in groups(problem, sequences):
         blocks = QueryBlocks(problem, sequences, group)
         d_out, lse, delta = _row_terms(blocks, upstream)
-        blocks.rows.write(dq, _propagate(blocks, d_out, lse, delta, dk, dv))
+        blocks.live_rows.write(dq, _propagate(blocks, d_out, lse, delta, dk, dv))
         if sink is not None:
             per_row = _weights_(blocks.sink_logits().clone(), lse) * delta
             d_sink -= per_row.view(len(per_row), -1, group.height).sum((0, 2))
@@ -73,7 +73,7 @@ def _attend(blocks: QueryBlocks) -> tuple[Tensor, Tensor]:
 def _row_terms(blocks: QueryBlocks, upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
     """Tiles of d_out, of the LSE, and of delta: a logit's gradient is weight * (d_weight - delta)."""
     read = blocks.rows.read
-    d_out, lse = read(upstream.d_out), read(upstream.lse.mT[..., None])
+    d_out, lse = blocks.live_rows.read(upstream.d_out), read(upstream.lse.mT[..., None])
     delta = (d_out * read(upstream.out)).sum(-1, keepdim=True)
     if upstream.d_lse is not None:
         delta -= read(upstream.d_lse.mT[..., None])

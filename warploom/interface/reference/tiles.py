@@ -81,12 +81,14 @@ class QueryBlocks:
         position = group.first_row[:, None] + torch.arange(group.height, device=len_q.device)
         self.rows = self._rows(q_entry, q_start + position, padding=position >= len_q)
         self._descales = Descales(*(x if x is None else x[group.sequence] for x in problem.descales))
-        self.q = self.rows.read(problem.q, self._descales.q)
 
         left, right = reach(problem)
         self._diagonal = position + diagonal_offsets(problem, sequences)[group.sequence, None]
         self._first_key = (self._diagonal - left).clamp(min=0)
         self._end_key = (self._diagonal + right + 1).minimum(len_k).masked_fill(self.rows.padding, 0)
+        # A row that sees no key has no effect, whatever it holds.
+        self.live_rows = self.rows._replace(padding=self._end_key <= self._first_key)
+        self.q = self.live_rows.read(problem.q, self._descales.q)
 
     def key_tiles(self) -> Iterator[KeyTile]:
         first, end = self._first_key[:, :1], self._end_key.amax(1, keepdim=True)
@@ -129,7 +131,8 @@ class QueryBlocks:
         shape = (*self.q.shape[:-1], 1)
         if self.problem.sink is None:
             return self.q.new_full(shape, -math.inf)
-        per_row = self.problem.sink.to(self.dtype).repeat_interleave(self.group.height)
+        finite = self.problem.sink.to(self.dtype).clamp(max=torch.finfo(self.dtype).max)  # inf - inf is NaN
+        per_row = finite.repeat_interleave(self.group.height)
         return per_row.view(shape[1:]).expand(shape)
 
     def _through_pages(self, rows: Rows) -> Rows:

@@ -1,0 +1,103 @@
+"""Seeded combinations of options, layouts, lengths and ways of calling, judged against float64 row by row.
+
+A test's name is its seed, and a failure prints what was drawn. See draws.py and ways.py to add to them.
+"""
+
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from tests.calls import draws
+from tests.calls.ways import DRIVERS, WRAPPERS
+from tests.kernels.cases import CAPPED_LSE_TOLERANCE, CAUSAL, LSE_TOLERANCE, SHARED, Results
+
+# A row may be off by this share of its norm. 16-bit results get three roundings' worth.
+ROW_BUDGET = {torch.bfloat16: 3 * 2**-8, torch.float16: 3 * 2**-11, torch.float32: 2e-5, torch.float64: 1e-12}
+# Terms of size 1 cancel in a gradient, and leave their rounding. So each entry counts as at least this large.
+GRADIENT_FLOOR = 0.25
+# What tests/serving compiles: four query heads on a key head, and few queries.
+DECODING = CAUSAL._replace(bottom_right=True, ragged=True)
+
+each_driver = pytest.mark.parametrize("driver", DRIVERS)
+
+
+def seeds(quick, wide):
+    marked = [pytest.param(seed, marks=[pytest.mark.wide] * (seed >= quick)) for seed in range(wide)]
+    return pytest.mark.parametrize("seed", marked)
+
+
+def judge(case, actual, expected):
+    budget = ROW_BUDGET[case.q.dtype]
+    assert (actual.out.dtype, actual.out.shape) == (case.q.dtype, expected.out.shape)
+    tolerance = LSE_TOLERANCE + CAPPED_LSE_TOLERANCE * case.options.get("softcap", 0)
+    torch.testing.assert_close(actual.lse.detach().cpu().double(), expected.lse, rtol=1e-6, atol=tolerance)
+    for name, x, wanted in zip(Results._fields, actual, expected, strict=True):
+        if name == "lse" or x is None:
+            continue
+        assert x.shape == wanted.shape, name
+        # The sinks are fp32, and their gradient sums over all rows.
+        terms = case.q.shape[:-2].numel() * case.v.shape[-1] if name == "d_sink" else x.shape[-1]
+        share = max(budget, ROW_BUDGET[torch.float32]) if name == "d_sink" else budget
+        floor = 0 if name == "out" else GRADIENT_FLOOR * terms**0.5
+        error = (x.detach().cpu().double() - wanted).norm(dim=-1)
+        wrong = ~(
+            error <= share * (wanted.norm(dim=-1) + floor) + x.shape[-1] * 2**-24 * (x.dtype == torch.float16)
+        )
+        assert not wrong.any(), f"{name} is off by {error[wrong][:4]} in rows {wrong.nonzero()[:4].tolist()}"
+    if actual.dq is not None:
+        assert not actual.dq.cpu()[(expected.out == 0).all(-1)].any()
+        unseen = (expected.dv == 0).all(-1)
+        assert not torch.cat([actual.dk, actual.dv], -1).cpu()[unseen].any()
+
+
+def check(rng, driver, case, machine=None, compiles=0.3):
+    """`compiles` is the chance of torch.compile, which takes seconds."""
+    run, wrappers, lacks = DRIVERS[driver]
+    case = case._replace(options={name: x for name, x in case.options.items() if name not in lacks})
+    chosen = [name for name in wrappers if rng.random() < (compiles if name == "compile" else 0.4)]
+    print(chosen, [x if x is None else (x.shape, x.dtype) for x in case[:5]], *case[5:])
+
+    def wrap(call):
+        for name in chosen:
+            call = WRAPPERS[name](rng, call)
+        return call
+
+    given = draws.with_nan_where_unused(case)
+    given = draws.in_any_layout(rng, given.to(machine) if machine else given)
+    with machine.running(seed=rng.getrandbits(16)) if machine else nullcontext():
+        actual = run(rng, given, wrap)
+    if machine:
+        assert {spec.kind for spec in machine.specs} == {
+            "forward",
+            "forward" if actual.dq is None else "backward",
+        }
+    judge(case, actual, case.expected())
+
+
+@each_driver
+@seeds(quick=20, wide=200)
+def test_the_reference_path(driver, seed):
+    rng = random.Random(f"{driver} {seed}")
+    case = draws.draw_case(rng, draws.any_variant(rng, on_kernels=False), shared=False)
+    check(rng, driver, case, compiles=1 if seed == 0 else 0.2 * (seed >= 20))
+
+
+@each_driver
+@seeds(quick=1, wide=12)
+def test_the_shared_kernels(machine, driver, seed):
+    rng = random.Random(f"{driver} {seed} {machine.arch}")
+    if driver == "cache":
+        check(rng, driver, draws.draw_case(rng, DECODING, shared=True, group=4, longest_q=16), machine)
+        return
+    variant = rng.choice(SHARED)
+    check(rng, driver, draws.draw_case(rng, variant, shared=True), machine)
+    assert set(machine.specs) == {variant.spec(kind, machine.arch) for kind in ("forward", "backward")}
+
+
+@each_driver
+@seeds(quick=0, wide=3)
+def test_any_kernel(machine, driver, seed):
+    rng = random.Random(f"{driver} {seed} {machine.arch} any")
+    check(rng, driver, draws.draw_case(rng, draws.any_variant(rng, on_kernels=True), shared=False), machine)
