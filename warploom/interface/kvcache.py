@@ -128,7 +128,8 @@ def flash_attn_with_kvcache(
 
     check_flag("return_lse", return_lse)
     _check_writes(problem, k, v, rotary, out)
-    if _overflow_moves_queries(problem):
+    is_known_to_fit = isinstance(cache_seqlens, int) and k.ndim == 4
+    if not is_known_to_fit and _overflow_moves_queries(problem):
         problem = problem._replace(dropped=(lengths - capacity).clamp(min=0))
     if rotary:
         check_no_gradient("flash_attn_with_kvcache", rotary_cos=rotary_cos, rotary_sin=rotary_sin)

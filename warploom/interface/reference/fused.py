@@ -1,6 +1,6 @@
 """The work that torch's fused attention kernels get right, and how to hand it to them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,16 +81,17 @@ def cpu_backward(problem: Problem, piece: Piece, upstream: Upstream) -> tuple[Te
 
 def public_sdpa(problem: Problem) -> Tensor | None:
     """Out from torch's public function, with its autograd; None unless it is right and linear in memory."""
-    piece = whole(problem)
+    piece = whole(problem._replace(dropout=None))
     if piece is None:
         return None
     q, k, v = _operands(problem, piece)
-    causal, scale, grouped = piece.causal, problem.scale, q.shape[1] != k.shape[1]
-    backend = torch._fused_sdp_choice(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
-    if SDPBackend(backend) not in _LINEAR_BACKENDS:
+    p, group = problem.dropout.p if problem.dropout else 0.0, q.shape[1] // k.shape[1]
+    if q.dtype == torch.float32 and group > 1:  # torch's one fused kernel for fp32 has no grouped heads
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    options: dict[str, Any] = {"is_causal": piece.causal, "scale": problem.scale, "enable_gqa": group > 1}
+    if SDPBackend(torch._fused_sdp_choice(q, k, v, dropout_p=p, **options)) not in _LINEAR_BACKENDS:
         return None
-    out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
-    return out.transpose(1, 2).contiguous()
+    return scaled_dot_product_attention(q, k, v, dropout_p=p, **options).transpose(1, 2).contiguous()
 
 
 class _TorchMask(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warploom.interface.problem import Problem
-from warploom.interface.reference import fused, tiled
+from warploom.interface.reference import flash, fused, tiled
 from warploom.interface.reference.sequences import Sequences, batched, locate, on_host
 from warploom.interface.reference.tiled import Gradients, Upstream
 
@@ -18,6 +18,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         if problem.precise:
             out, lse = forward(_widened(problem))
             return out.to(problem.q.dtype), lse
+        if problem.dropout is None and flash.takes(problem):
+            return flash.forward(problem)
         if piece := _whole(problem):
             out, lse = fused.cpu_forward(problem, piece)
             return out.contiguous().detach(), lse.contiguous()
@@ -39,7 +41,9 @@ def by_sdpa(problem: Problem) -> Tensor | None:
     if problem.precise or problem.dropped is not None or _hides_last_keys(problem):
         return None
     with without_autocast(problem.q):
-        return fused.public_sdpa(problem)
+        if (out := fused.public_sdpa(problem)) is not None or problem.dropout is None:
+            return out
+        return flash.forward(problem)[0] if flash.takes(problem) else None
 
 
 def _widened(problem: Problem) -> Problem:
@@ -66,6 +70,8 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
     with torch.no_grad(), without_autocast(problem.q):
         if d_lse is not None:  # torch's kernel has no such input
             return tiled.backward(problem, locate(problem), upstream)
+        if problem.dropout is None and flash.takes(problem):
+            return flash.backward(problem, upstream)
         if piece := _whole(problem):
             dq, dk, dv = (x.contiguous() for x in fused.cpu_backward(problem, piece, upstream))
             return dq, dk, dv, None
