@@ -21,7 +21,7 @@ from torch import Tensor
 from workloads import LIBRARIES, SUITES, Attend, Workload, workloads
 
 import warploom
-from warploom.tuner.stopwatch import gpu_seconds
+from warploom.harness.stopwatch import gpu_seconds
 
 BUDGET, FP8_BUDGET = 0.01, 0.05  # relative L2 error: a wrong result is not worth timing
 Row = dict[str, Any]

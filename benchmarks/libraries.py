@@ -12,14 +12,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from warploom.core.arguments import make_problem
 from warploom.emulator import Device
 from warploom.emulator.barriers import MBarrier
 from warploom.emulator.launch import Launch
 from warploom.harness.dsl_host import Host, align_allocations, aligned
 from warploom.interface import dispatch
-from warploom.interface.arguments import make_problem
-from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec
+from warploom.store import cache
 from warploom.timing.chips import CHIPS
 from warploom.tuner.trials import Operands, traced
 

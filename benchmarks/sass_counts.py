@@ -4,8 +4,8 @@ import argparse
 
 import torch
 
+from warploom.core.arguments import make_problem
 from warploom.interface import dispatch, targets
-from warploom.interface.arguments import make_problem
 from warploom.native import cubin, sass
 
 OFFSETS = torch.tensor([0, 1], dtype=torch.int32)

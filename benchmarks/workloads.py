@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import warploom
-from warploom.interface import reference
-from warploom.interface.arguments import make_problem
+from warploom.core.arguments import make_problem
+from warploom.reference import attention as reference
 
 SUITES = "dense", "gqa", "window", "ragged", "decode", "fp8"
 TOKENS, WIDTH = 32768, 2048  # in a batch, and of all heads together

@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 
 from warploom.commands import precompile, selection
-from warploom.interface import bundle, targets
-from warploom.kernels import cache
+from warploom.interface import targets
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin, driver
+from warploom.store import bundle, cache
 from warploom.timing.chips import CHIPS
 from warploom.tuner.search import candidates
 from warploom.verify import plan, step

@@ -10,20 +10,13 @@ import pytest
 import warploom
 
 ROOT = Path(warploom.__file__).parent
-_DEVICE_BASE = ["kernels.spec", "kernels.tuning", "kernels.common"]
-# What each part may import from the package, besides itself.
-ALLOWED = {
-    "kernels.spec": [],
-    "kernels.tuning": ["kernels.spec"],
-    "kernels.common": _DEVICE_BASE,
-    "kernels.hopper": _DEVICE_BASE,
-    "kernels.blackwell": _DEVICE_BASE,
-    "kernels.compiler": [*_DEVICE_BASE, "native.binary"],
-    "kernels.cache": ["kernels", "native", "store"],
-    "native": [],
-    "emulator": ["native"],
-    "interface": ["kernels.spec", "kernels.tuning", "kernels.cache", "native", "emulator", "store"],
-}
+# From the top down. Each imports only from those below it.
+ORDER = [
+    *("__main__", "cli", "commands", "verify", "tuner", "stress", "harness"),
+    *("__init__", "compat", "integrations", "interface", "reference", "store", "core"),
+    *("timing", "kernels", "emulator", "native"),
+]
+FAMILIES = "kernels.hopper", "kernels.blackwell"
 
 
 def imports(path):
@@ -48,19 +41,38 @@ def imported_by(*parts):
     }
 
 
-@pytest.mark.parametrize("part", ALLOWED)
-def test_imports_run_one_way(part):
-    allowed = [f"warploom.{other}" for other in (part, *ALLOWED[part])]
-    assert not {
-        each for each in imported_by(part) if within(each[1], "warploom") and not within(each[1], *allowed)
-    }
+def folder_of(name):
+    """`import warploom` and its public names stand for the package's own `__init__`."""
+    folder = name.split(".")[1:2]
+    return folder[0] if folder and folder[0] in ORDER else "__init__"
+
+
+def test_every_folder_has_a_place_in_the_order():
+    assert {module.partition(".")[0] for module in MODULES} == set(ORDER)
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_imports_run_downwards(folder):
+    above = ORDER[: ORDER.index(folder)]
+    imported = {each for each in imported_by(folder) if within(each[1], "warploom")}
+    assert not {each for each in imported if folder_of(each[1]) in above}
+
+
+@pytest.mark.parametrize("part", ["kernels.common", *FAMILIES])
+def test_the_architectures_share_only_what_is_common(part):
+    others = [f"warploom.{family}" for family in FAMILIES if family != part]
+    assert not {each for each in imported_by(part) if within(each[1], *others)}
+
+
+def test_the_kernels_know_nothing_of_the_emulator():
+    assert not {each for each in imported_by("kernels") if within(each[1], "warploom.emulator")}
 
 
 @pytest.mark.parametrize(
     ("parts", "forbidden"),
     [
         (["kernels", "emulator", "native"], ["torch"]),
-        (["interface", "emulator", "native", "kernels.cache", "kernels.tuning"], ["cutlass"]),
+        (["interface", "reference", "store", "core", "emulator", "native", "kernels.tuning"], ["cutlass"]),
         (["kernels"], ["__future__"]),  # postponed annotations hide Constexpr from the DSL
         (list(MODULES), ["flash_attn", "quack", "tests"]),
     ],
@@ -85,6 +97,6 @@ print(*sys.modules)
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
-    heavy = "cutlass", "tvm_ffi", "warploom.emulator", "warploom.kernels.cache"
-    assert "warploom.interface.reference" in loaded
+    heavy = "cutlass", "tvm_ffi", "warploom.emulator", "warploom.store.cache"
+    assert "warploom.reference.attention" in loaded
     assert not [name for name in loaded.split() if within(name, *heavy)]

@@ -8,7 +8,7 @@ import torch
 from tests import oracle
 from tests.tracing import CAPTURES, CAPTURES_OF_ANY_SIZE, Trace, assert_identical, capture
 from warploom import quantized_linear
-from warploom.interface import int8_matmul
+from warploom.reference import int8_matmul
 
 SHAPES = [(5, 33, 7), (1, 64, 9), (20, 1, 6), (3, 8, 1), (18, 2100, 8), (4, 0, 3), (0, 8, 3), (4, 8, 0)]
 

@@ -20,7 +20,7 @@ from warploom import (
     pad_input,
     unpad_input,
 )
-from warploom.interface.offsets import _LONG
+from warploom.reference.offsets import _LONG
 
 SUMS = {"inclusive": inclusive_cumsum, "exclusive": exclusive_cumsum, "complete": complete_cumsum}
 INTEGERS = [torch.int32, torch.int64]

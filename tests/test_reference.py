@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import warploom
 from tests import oracle
 from tests.tracing import Trace, assert_identical, ints
-from warploom.interface import reference
-from warploom.interface.arguments import make_problem
-from warploom.interface.reference import fused, schedule
+from warploom.core.arguments import make_problem
+from warploom.reference import attention as reference
+from warploom.reference.attention import fused, schedule
 
 FUSED_OP = "_scaled_dot_product_flash_attention_for_cpu"
 

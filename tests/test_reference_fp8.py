@@ -9,8 +9,8 @@ import warploom
 from tests import oracle
 from tests.test_reference import attend, hide_lengths, operands
 from tests.tracing import assert_identical, ints
-from warploom.interface import reference
-from warploom.interface.arguments import make_problem
+from warploom.core.arguments import make_problem
+from warploom.reference import attention as reference
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PACKED = {"cu_seqlens_q": ints(1, 140, 140, 150), "cu_seqlens_k": ints(0, 90, 95, 170)}

@@ -13,7 +13,8 @@ from tests.dropin.inputs import OUT_BUDGET, assert_within, normal
 from tests.kernels.machine import Machine
 from tests.serving.caches import FP8
 from tests.tracing import Trace, assert_identical, capture, ints
-from warploom.interface import buffers, targets
+from warploom.core import buffers
+from warploom.interface import targets
 
 attend = warploom.flash_attn_with_kvcache
 HALVES_AND_FLOAT = [torch.bfloat16, torch.float16, torch.float32]

@@ -16,7 +16,7 @@ from tests import oracle
 from tests.calls.ways import DISGUISES
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
 from tests.tracing import ints
-from warploom.interface import ring
+from warploom.integrations import ring
 
 
 def compare(group=None, arch=None, zigzag=True, sinks=False, **options):

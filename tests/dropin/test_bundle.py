@@ -21,11 +21,11 @@ from tests.kernels.cases import SHARED
 from tests.serving.caches import FP8, Step
 from warploom import cli
 from warploom.commands import precompile
-from warploom.interface import bundle, dispatch, targets
-from warploom.interface.arguments import make_problem
-from warploom.kernels import cache
+from warploom.core.arguments import make_problem
+from warploom.interface import dispatch, targets
 from warploom.kernels.spec import Config, KernelSpec, most_blocks, plan_ints
 from warploom.native.binary import Binary
+from warploom.store import bundle, cache
 
 ARCH = targets.ARCHITECTURES[0]
 SPEC = DENSE.spec("forward", ARCH)
@@ -84,7 +84,7 @@ from warploom.interface import targets
 from warploom.native import gpu
 PACKED.case([20, 50], [30, 70]).check(Machine({arch!r}))
 assert gpu.load(targets.compiled(PACKED.spec("backward", {arch!r})))
-compiling = "cutlass", "warploom.kernels.c"
+compiling = "cutlass", "warploom.kernels.co", "warploom.store.cache"
 print([name for name, module in sys.modules.items() if module and name.startswith(compiling)])
 """
     loaded = run_python("-c", program, WARPLOOM_BUNDLE=folder, WARPLOOM_CACHE_DIR=tmp_path / "unused")

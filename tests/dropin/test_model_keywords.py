@@ -17,8 +17,8 @@ from tests.dropin import sweep
 from tests.dropin.inputs import normal
 from tests.dropin.models import assert_logits, tiny, tokens, using
 from tests.tracing import ints
-from warploom.interface.transformers import keywords
-from warploom.interface.transformers.attention import attention
+from warploom.integrations.transformers import keywords
+from warploom.integrations.transformers.attention import attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:warploom takes")
 
@@ -127,7 +127,7 @@ def test_deterministic_reaches_the_kernels(monkeypatch):
         given.append(options["deterministic"])
         return warploom.flash_attn_varlen_func(*operands, **options)
 
-    monkeypatch.setattr("warploom.interface.transformers.attention.flash_attn_varlen_func", record)
+    monkeypatch.setattr("warploom.integrations.transformers.attention.flash_attn_varlen_func", record)
     attend(deterministic=True)
     assert given == [True]
 

@@ -12,9 +12,9 @@ from transformers import DynamicCache, StaticCache, masking_utils
 import warploom
 from tests.dropin.inputs import normal
 from tests.dropin.models import DOCUMENTS, assert_logits, left_padded, positions_of, tiny, tokens, using
+from warploom.integrations.transformers.attention import attention
+from warploom.integrations.transformers.band import BandMask
 from warploom.interface import dispatch
-from warploom.interface.transformers.attention import attention
-from warploom.interface.transformers.band import BandMask
 
 pytestmark = pytest.mark.filterwarnings("ignore:warploom takes")
 

@@ -13,8 +13,9 @@ from tests import oracle
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
 from tests.serving.caches import Step
 from tests.tracing import CAPTURES_OF_ANY_SIZE, Trace, assert_identical, capture, export, ints
-from warploom.interface import ops, provider
-from warploom.interface.arguments import make_problem
+from warploom.core.arguments import make_problem
+from warploom.integrations import sdpa
+from warploom.interface import ops
 
 aten = torch.ops.aten
 
@@ -143,7 +144,7 @@ def test_importing_registers_the_provider_and_leaves_it_inactive():
 @pytest.fixture
 def provided(machine):
     """torch has these ops only for CUDA, so without a GPU the same override goes on the CPU's key."""
-    override = provider.Override(machine.device.type.upper())
+    override = sdpa.Override(machine.device.type.upper())
     yield machine
     override.remove()
 

@@ -13,8 +13,8 @@ from torch import Tensor, bfloat16, float16
 import warploom
 from tests import oracle
 from tests.tracing import assert_identical, ints
+from warploom.core.arguments import make_problem
 from warploom.interface import dispatch
-from warploom.interface.arguments import make_problem
 
 # Relative L2 error against float64.
 OUT_BUDGET = {bfloat16: 0.005, float16: 0.001}

@@ -7,8 +7,9 @@ import torch
 
 from tests.kernels.cases import CAUSAL, FULL, NARROW, SHARED, SHIFTED, WIDEST
 from tests.kernels.machine import Machine
-from warploom.kernels import cache, tuning
+from warploom.kernels import tuning
 from warploom.native import sass
+from warploom.store import cache
 
 
 @pytest.fixture

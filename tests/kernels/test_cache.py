@@ -13,10 +13,10 @@ import torch
 
 from tests.kernels.cases import SHIFTED
 from warploom import kernels
-from warploom.kernels import cache
 from warploom.kernels.spec import Config, KernelSpec
 from warploom.native import driver, gpu
 from warploom.native.binary import Binary
+from warploom.store import cache
 
 SPEC = KernelSpec("forward", "sm90", "bfloat16", 64, 64, Config(128, 128, 2))
 BINARY = Binary(b"host code" * 9, "the PTX" * 9, b"the cubin" * 9)

@@ -10,7 +10,7 @@ from tests import oracle
 from tests.kernels.cases import CAPPED, CAUSAL, PACKED, SHARED, SHIFTED, assert_same_bits
 from tests.tracing import Trace
 from warploom.interface import dispatch, targets
-from warploom.kernels import cache
+from warploom.store import cache
 
 
 def operands(dim=64, v_dim=64, dtype=torch.bfloat16):

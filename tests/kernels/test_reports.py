@@ -9,7 +9,7 @@ import pytest
 import warploom.kernels
 from tests.kernels.cases import PACKED, PACKED_WINDOW
 from warploom.emulator import Hazard, program
-from warploom.kernels import cache
+from warploom.store import cache
 
 
 def python_at(source, family):

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tests.kernels.cases import CAUSAL, FULL, PACKED, SHARED
-from warploom.kernels import cache
 from warploom.native import cubin, sass
+from warploom.store import cache
 
 both_passes = pytest.mark.parametrize("kind", ["forward", "backward"])
 

@@ -12,10 +12,10 @@ import warploom
 from tests.kernels.cases import CAUSAL, NARROW
 from tests.kernels.narrow import Narrow
 from tests.tracing import ints
+from warploom.core.arguments import make_problem
+from warploom.core.sequences import locate
 from warploom.emulator import Device
 from warploom.interface import launch
-from warploom.interface.arguments import make_problem
-from warploom.interface.reference.sequences import locate
 from warploom.kernels.common.plan import Entry
 from warploom.kernels.common.schedule import order, section_heads
 from warploom.kernels.spec import PLAN_ENTRY_INTS

@@ -3,8 +3,7 @@
 import json
 import re
 
-from warploom.interface import bundle
-from warploom.kernels import cache
+from warploom.store import bundle, cache
 from warploom.verify import plan, step
 from warploom.verify.place import Place
 

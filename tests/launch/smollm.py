@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import warploom
-from warploom.interface import tables, targets
+from warploom.interface import targets
+from warploom.store import tables
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A loom holds the warp threads under tension, so that the weft can be woven through them row by row."

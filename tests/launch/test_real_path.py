@@ -12,8 +12,8 @@ from tests.dropin.inputs import run_python
 from tests.dropin.test_devices import PACKED
 from warploom import cli
 from warploom.interface import targets
-from warploom.kernels import cache
 from warploom.native import driver, gpu, link
+from warploom.store import cache
 
 PASSES = "forward", "backward"
 PROGRAM = """
@@ -97,7 +97,7 @@ def test_a_cuda_12_driver_gets_kernels_and_a_cache_entry_of_its_own(on_the_mock,
     program = """
 import mock_launches, warploom
 from tests.dropin.test_devices import PACKED
-from warploom.kernels import cache
+from warploom.store import cache
 case, spec = PACKED.case([20, 50], [30, 70]), PACKED.spec("forward", "sm90")
 with mock_launches.cpu_tensors_on_the_gpu():
     case.judge_forward(*warploom.flash_attn_forward(*case[:3], **case.options), case.expected())

@@ -16,12 +16,11 @@ from tests.dropin.inputs import start_python
 from tests.launch import planted
 from warploom import cli
 from warploom.harness import instruments
+from warploom.harness.child import Child, Failure
 from warploom.harness.judge import Wrong, judge
 from warploom.harness.workload import Operands, Workload
 from warploom.interface.targets import ARCHITECTURES
 from warploom.kernels.spec import KernelSpec
-from warploom.stress.child import Child
-from warploom.stress.verdict import Failure
 from warploom.timing.chips import CHIPS
 from warploom.verify import calibration, ladder, plan, shapes, trials
 from warploom.verify.place import Place

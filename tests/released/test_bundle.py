@@ -66,9 +66,6 @@ assert calls.route("dense", {arch!r}) == {ROUTES[arch]["dense"]}
 
 
 @pytest.mark.wide
-@pytest.mark.xfail(
-    strict=True, reason="precompile replaces one pass, and calls with sinks then refuse the pair"
-)
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 def test_one_pass_may_be_precompiled_again_beside_the_released_other(kind, tmp_path):
     """A precise forward hands more to its backward than any other, so the two must agree on it."""

@@ -17,8 +17,9 @@ from scripts.tune_for_model import tune_arguments
 from tests.dropin.inputs import run_python
 from tests.kernels.cases import CAUSAL, PACKED, SHIFTED, WIDEST, WINDOW
 from warploom import Config, cli
-from warploom.interface import dispatch, tables
+from warploom.interface import dispatch
 from warploom.kernels import tuning
+from warploom.store import tables
 from warploom.tuner import search, trials
 from warploom.tuner.trials import Outcome
 

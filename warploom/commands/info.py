@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from warploom.commands import selection
 from warploom.harness import machine
 from warploom.harness.machine import Fact
-from warploom.interface import bundle, tables
-from warploom.kernels import cache
 from warploom.kernels.spec import KernelSpec
 from warploom.native import driver
+from warploom.store import bundle, cache, tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

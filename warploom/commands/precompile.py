@@ -14,10 +14,9 @@ from rich.progress import Progress
 
 import warploom
 from warploom.commands import selection
-from warploom.interface import bundle
-from warploom.kernels import cache
-from warploom.kernels.spec import KernelSpec
+from warploom.kernels.spec import REVISION, KernelSpec
 from warploom.native.binary import Binary
+from warploom.store import bundle, cache
 
 _MOST_JOBS = 16  # by default: each holds torch and the compiler in memory
 
@@ -49,6 +48,7 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
     # Find out now, not after the compiles, if the results cannot be kept.
     if folder:
         bundle.add(folder, {}, built_with)
+        specs = list(dict.fromkeys([*specs, *_partners(specs, bundle.Bundle(folder))]))
     else:
         cache.folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache.folder()).close()
@@ -71,6 +71,14 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
             "make room there, or set WARPLOOM_CACHE_DIR"
         )
     console.print(f"{len(specs)} kernels are in {folder or cache.folder()}; {len(missing)} were compiled")
+
+
+def _partners(specs: Sequence[KernelSpec], earlier: bundle.Bundle) -> Iterator[KernelSpec]:
+    """The two passes of a precise call share state, and so must be of one revision."""
+    renewed = {spec.arch for spec in specs if spec.precise}
+    for spec in reversed(earlier.entries):
+        if spec.precise and spec.arch in renewed and spec.revision < REVISION:
+            yield spec._replace(revision=REVISION)
 
 
 def _compile(

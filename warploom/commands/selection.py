@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from warploom.core.arguments import make_problem
+from warploom.core.problem import Problem
 from warploom.interface import dispatch, targets
-from warploom.interface.arguments import make_problem
-from warploom.interface.problem import Problem
 from warploom.kernels import tuning
 from warploom.kernels.spec import KernelSpec
 

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from warploom.commands import selection
-from warploom.interface import tables, targets
+from warploom.interface import targets
+from warploom.store import tables
 from warploom.stress.text import printable
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warploom.commands import selection
-from warploom.interface import bundle, targets
+from warploom.interface import targets
+from warploom.store import bundle
 from warploom.store.files import write_atomically
 
 if TYPE_CHECKING:
-    from warploom.stress.child import Child
+    from warploom.harness.child import Child
     from warploom.verify.report import Report
 
 _GPU_TIMEOUT, _TOY_TIMEOUT = 20, 120
@@ -50,8 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + (math.inf if arguments.seconds is None else arguments.seconds)
-    from warploom.stress.child import Child
-    from warploom.stress.verdict import Failure
+    from warploom.harness.child import Child, Failure
     from warploom.verify.report import FAILED_RUN
 
     with Child(_TOY_TIMEOUT, fresh=True) as child:
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
             _save(report, arguments.json)
         except (Failure, OSError, RuntimeError, ValueError) as error:
             print(
-                f"warploom verify: {error.finding.message if isinstance(error, Failure) else error}",
+                f"warploom verify: {error.message if isinstance(error, Failure) else error}",
                 file=sys.stderr,
             )
             return FAILED_RUN

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface.arguments import Window
-from warploom.interface.checks import check_count, check_like, check_tensor
-from warploom.interface.layouts import deliver
-from warploom.interface.merge import merge_attention
-from warploom.interface.problem import FP8_DTYPES
+from warploom.core.arguments import Window
+from warploom.core.checks import check_count, check_like, check_tensor
+from warploom.core.layouts import deliver
+from warploom.core.problem import FP8_DTYPES
+from warploom.reference.merge import merge_attention
 
 
 def refuse(**options: Any) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from warploom.compat._shared import refuse, window
-from warploom.interface import attention, kvcache, padding
-from warploom.interface.arguments import Window
-from warploom.interface.checks import check_indices, check_tensor
+from warploom.core.arguments import Window
+from warploom.core.checks import check_indices, check_tensor
+from warploom.interface import attention, kvcache
+from warploom.reference import padding
 
 __all__ = [
     "flash_attn_func",

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from warploom.compat._shared import combine, refuse, splits, window
+from warploom.core.arguments import Window
+from warploom.core.checks import check_hint, check_tensor
+from warploom.core.problem import FP8_DTYPES
 from warploom.interface import attention, kvcache
-from warploom.interface.arguments import Window
-from warploom.interface.checks import check_hint, check_tensor
-from warploom.interface.problem import FP8_DTYPES
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

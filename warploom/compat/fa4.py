@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warploom.compat._shared import combine, refuse, splits, window
+from warploom.core.arguments import Window
 from warploom.interface import attention
-from warploom.interface.arguments import Window
 
 __all__ = ["TensorwiseScales", "flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from warploom.compat._shared import refuse, window
+from warploom.core.arguments import Window
 from warploom.interface import attention
-from warploom.interface.arguments import Window
 
 __all__ = ["cutlass_blackwell_fmha_func"]
 

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from warploom.harness.workload import Operands, Results, Run, Workload
-from warploom.interface import bundle
 from warploom.kernels.spec import Pass
 from warploom.native import gpu
-from warploom.store import archive
+from warploom.store import archive, bundle
 from warploom.store.files import read_limited
 
 FOLDER, INDEX = "fa4", "calls.json"

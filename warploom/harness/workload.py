@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 import warploom
+from warploom.core.arguments import make_problem
+from warploom.core.problem import Problem
+from warploom.core.sequences import locate
 from warploom.interface import dispatch
-from warploom.interface.arguments import make_problem
-from warploom.interface.problem import Problem
-from warploom.interface.reference import tiled
-from warploom.interface.reference.sequences import locate
 from warploom.kernels.spec import Config, KernelSpec, Pass
+from warploom.reference.attention import tiled
 from warploom.timing.work import useful_flops, visible_scores
 
 Results = dict[str, Tensor]  # out and lse, or else the gradients

@@ -1,1 +1,1 @@
-"""The torch side: public calls, argument checks, dispatch and reference ops. No device code."""
+"""The attention calls: from a checked problem to a kernel, through autograd and the operators."""

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, execute, ops, reference
-from warploom.interface.arguments import NO_WINDOW, Scale, Tiling, Window, make_problem, problem_for
+from warploom.core.arguments import NO_WINDOW, Scale, Tiling, Window, make_problem, problem_for
+from warploom.core.buffers import check_buffer
+from warploom.core.checks import check_flag, check_hint
+from warploom.core.conditions import is_traced
+from warploom.core.dropout import check_dropout, with_dropout
+from warploom.core.layouts import deliver
+from warploom.core.problem import Problem
+from warploom.interface import dispatch, execute, ops
 from warploom.interface.autograd import Attention
-from warploom.interface.buffers import check_buffer
-from warploom.interface.checks import check_flag, check_hint
-from warploom.interface.conditions import is_traced
-from warploom.interface.dropout import check_dropout, with_dropout
-from warploom.interface.layouts import deliver
-from warploom.interface.problem import Problem
 from warploom.interface.targets import target_of
+from warploom.reference import attention as reference
 
 
 def flash_attn_func(

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.core.conditions import is_traced
+from warploom.core.problem import Problem, restore, save
 from warploom.interface import execute, ops
-from warploom.interface.conditions import is_traced
-from warploom.interface.problem import Problem, restore, save
 from warploom.interface.targets import Target
 
 

@@ -10,12 +10,11 @@ from functools import cache
 
 import torch
 
-from warploom.interface import bundle, tables
-from warploom.interface.problem import Problem
+from warploom.core.problem import Problem
 from warploom.interface.targets import Target, target_of
 from warploom.kernels import tuning
 from warploom.kernels.spec import FP8, REVISION, Config, KernelSpec, Mask, Pass
-from warploom.store import errata
+from warploom.store import bundle, errata, tables
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
 PAGE_STEP = 16

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warploom.interface import launch, reference
+from warploom.core.layouts import overlap
+from warploom.core.problem import Problem
+from warploom.interface import launch
 from warploom.interface.launch import Buffers
-from warploom.interface.layouts import overlap
-from warploom.interface.problem import Problem
 from warploom.interface.targets import Target
+from warploom.reference import attention as reference
 
 _NO_BUFFERS = Buffers()
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.interface.append import Rotary, check_new, check_rotary, locate_tokens, plan_append
-from warploom.interface.arguments import (
+from warploom.core.arguments import (
     NO_WINDOW,
     Scale,
     Tiling,
@@ -15,9 +14,8 @@ from warploom.interface.arguments import (
     cast_like,
     make_problem,
 )
-from warploom.interface.attention import attend, check_out
-from warploom.interface.buffers import check_apart, check_editable, check_writable
-from warploom.interface.checks import (
+from warploom.core.buffers import check_apart, check_editable, check_writable
+from warploom.core.checks import (
     check_count,
     check_flag,
     check_indices,
@@ -27,9 +25,11 @@ from warploom.interface.checks import (
     check_tensor,
     checks_values,
 )
-from warploom.interface.conditions import has_memory, is_traced, known
-from warploom.interface.problem import Lengths, Problem
+from warploom.core.conditions import has_memory, is_traced, known
+from warploom.core.problem import Lengths, Problem
+from warploom.interface.attention import attend, check_out
 from warploom.interface.targets import target_of
+from warploom.reference.append import Rotary, check_new, check_rotary, locate_tokens, plan_append
 
 
 def flash_attn_with_kvcache(

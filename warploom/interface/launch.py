@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.core.layouts import allocate, batched, overlap, readable, writable
+from warploom.core.problem import Problem
 from warploom.interface.dispatch import spec_for
-from warploom.interface.layouts import allocate, batched, overlap, readable, writable
-from warploom.interface.problem import Problem
 from warploom.interface.splits import split_count
 from warploom.interface.targets import Target
 from warploom.kernels.spec import ROW_STATE, KernelSpec, most_blocks, plan_ints

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch, execute, flops
-from warploom.interface.arguments import check_upstream, make_problem
-from warploom.interface.checks import check_like
-from warploom.interface.conditions import is_subclass
-from warploom.interface.dropout import check_dropout
-from warploom.interface.problem import Dropout, Problem
-from warploom.interface.reference.passes import without_autocast
+from warploom.core import flops
+from warploom.core.arguments import check_upstream, make_problem
+from warploom.core.checks import check_like
+from warploom.core.conditions import is_subclass
+from warploom.core.dropout import check_dropout
+from warploom.core.problem import Dropout, Problem
+from warploom.interface import dispatch, execute
 from warploom.interface.transforms import FirstOrder, Results, map_by_heads, map_in_turn, record
 from warploom.kernels.spec import ROW_STATE, Config
+from warploom.reference.attention.passes import without_autocast
 
 
 class Arguments(NamedTuple):

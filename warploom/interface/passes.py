@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.core.arguments import check_upstream, problem_for
+from warploom.core.buffers import check_apart, check_buffer
+from warploom.core.checks import check_flag
+from warploom.core.conditions import is_traced
+from warploom.core.layouts import deliver
+from warploom.core.problem import Problem
 from warploom.interface import dispatch, execute, launch, ops
-from warploom.interface.arguments import check_upstream, problem_for
-from warploom.interface.buffers import check_apart, check_buffer
-from warploom.interface.checks import check_flag
-from warploom.interface.conditions import is_traced
-from warploom.interface.layouts import deliver
-from warploom.interface.problem import Problem
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from warploom.interface.problem import Problem
+from warploom.core.problem import Problem
 from warploom.kernels.spec import KernelSpec
 
 _LEAST_BLOCKS = 4  # of keys in a split, so that its start and its partial result stay a small cost

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.interface import bundle
 from warploom.kernels.spec import KernelSpec
+from warploom.store import bundle
 
 if TYPE_CHECKING:
     from warploom.emulator import Device
@@ -40,7 +40,7 @@ def target_of(tensor: Tensor) -> Target | None:
 def compiled(spec: KernelSpec) -> "Binary":
     if active := bundle.active():
         return active.read(spec)
-    from warploom.kernels import cache as kernel_cache  # the reference path does without it
+    from warploom.store import cache as kernel_cache  # the reference path does without it
 
     return kernel_cache.get(spec)
 

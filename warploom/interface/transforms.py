@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from warploom.interface.conditions import in_forward_mode
+from warploom.core.conditions import in_forward_mode
 
 
 class FirstOrder(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 
-from warploom.interface.problem import Problem
+from warploom.core.problem import Problem
 from warploom.kernels.spec import KernelSpec
 
 

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from warploom.emulator.errors import Deadlock, EmulatorError, MemoryFault
+from warploom.harness.child import Failure, Inapplicable
 from warploom.stress.subject import CallError, Subject
-from warploom.stress.verdict import Failure, Finding, Inapplicable, Kind, Verdict
+from warploom.stress.verdict import Finding, Kind, Verdict
 
 
 class Case(NamedTuple):
@@ -22,7 +23,7 @@ class Case(NamedTuple):
         except Inapplicable as reason:
             return Verdict(skipped=str(reason))
         except Failure as failure:
-            return Verdict([failure.finding])
+            return Verdict([Finding(failure.kind, failure.message)])
         except CallError as error:
             finding = describe(error)
             if self.may_refuse and finding.kind == "exception":

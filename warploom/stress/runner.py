@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from warploom.harness.child import Child
 from warploom.stress.case import Case
 from warploom.stress.checks import accuracy, captured, invariants, memory, metadata
-from warploom.stress.child import Child
 from warploom.stress.implementations import Implementation, Source, resolve
 from warploom.stress.reading import Reading
 from warploom.stress.report import Report, Result

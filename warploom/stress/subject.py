@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.harness.allocator import GuardedAllocator
+from warploom.harness.child import Failure, Inapplicable
 from warploom.interface.targets import emulate
 from warploom.stress import families
-from warploom.stress.allocator import GuardedAllocator
 from warploom.stress.implementations import Implementation
 from warploom.stress.inputs import OPERANDS, RESULTS, Inputs, Results, pack
 from warploom.stress.settings import DTYPES, Settings
-from warploom.stress.verdict import Failure, Inapplicable
 
 
 class CallError(Exception):

@@ -52,15 +52,3 @@ class Verdict:
             if self.refused
             else "passed"
         )
-
-
-class Failure(Exception):
-    """Ends a check that cannot go on."""
-
-    def __init__(self, kind: Kind, message: str) -> None:
-        super().__init__(kind, message)
-        self.finding = Finding(kind, message)
-
-
-class Inapplicable(Exception):
-    """The case cannot be put to this implementation."""

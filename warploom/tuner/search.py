@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from warploom.interface import tables
-from warploom.kernels import cache, tuning
+from warploom.harness.child import Child, Failure
+from warploom.kernels import tuning
 from warploom.kernels.spec import Config, KernelSpec
-from warploom.stress.child import Child
-from warploom.stress.verdict import Failure
+from warploom.store import cache, tables
 from warploom.timing.attention import Shape
 from warploom.tuner.trials import Outcome, try_candidate
 
@@ -112,4 +111,4 @@ def _in_child(child: Child, trial: Callable[[], Outcome]) -> Outcome:
     try:
         return child.call(trial)
     except Failure as failure:
-        return Outcome(rejected=f"fails: {failure.args[-1]}")
+        return Outcome(rejected=f"fails: {failure.message}")

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 import warploom
+from warploom.core.arguments import make_problem
 from warploom.emulator.launch import Launch
+from warploom.harness.stopwatch import gpu_seconds
 from warploom.interface import dispatch, targets
-from warploom.interface.arguments import make_problem
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin
 from warploom.timing import attention
 from warploom.timing.attention import Shape
 from warploom.timing.chips import CHIPS
-from warploom.tuner.stopwatch import gpu_seconds
 
 _BUDGET = 0.007  # relative L2 error of bf16 against float64
 _TIMED_TOKENS, _TIMED_WIDTH = 32768, 2048

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from warploom.harness import instruments
+from warploom.harness.stopwatch import median_seconds
 from warploom.harness.workload import Workload
 from warploom.interface import launch, targets
 from warploom.kernels.spec import Pass
-from warploom.tuner.stopwatch import median_seconds
 from warploom.verify import shapes, trials
 from warploom.verify.place import Place
 from warploom.verify.step import Figures

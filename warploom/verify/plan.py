@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from warploom.interface import bundle
 from warploom.kernels.spec import KernelSpec
+from warploom.store import bundle
 from warploom.verify import calibration, ladder, shapes, trials
 from warploom.verify.place import Place
 from warploom.verify.step import Step

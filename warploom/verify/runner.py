@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from warploom.emulator.errors import Deadlock
+from warploom.harness.child import Child, Failure
 from warploom.harness.judge import Wrong
-from warploom.interface import bundle, targets
+from warploom.interface import targets
 from warploom.kernels.spec import KernelSpec
-from warploom.stress.child import Child
-from warploom.stress.verdict import Failure
+from warploom.store import bundle
 from warploom.verify.place import Place
 from warploom.verify.step import FAILED_CHECKS, Outcome, Step
 
@@ -47,7 +47,7 @@ def _in_child(child: Child, place: Place, step: Step, deadline: float) -> Outcom
     try:
         return child.call_in_two_stages(partial(_prepare, place, step), deadline)
     except Failure as failure:
-        return Outcome("hang" if failure.finding.kind == "hang" else "fault", failure.finding.message)
+        return Outcome("hang" if failure.kind == "hang" else "fault", failure.message)
     except TimeoutError:
         return Outcome()
 

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 
 from warploom.harness import instruments
+from warploom.harness.allocator import NAN_BYTE, GuardedAllocator
 from warploom.harness.judge import Wrong, judge
 from warploom.harness.peers import PEERS
+from warploom.harness.stopwatch import median_seconds
 from warploom.harness.workload import Results, Run, Workload
 from warploom.interface import targets
 from warploom.kernels.spec import Config, Pass
-from warploom.stress.allocator import NAN_BYTE, GuardedAllocator
-from warploom.tuner.stopwatch import median_seconds
 from warploom.verify.place import Place
 from warploom.verify.step import Figures
 

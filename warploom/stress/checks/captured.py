@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.harness.child import Inapplicable
 from warploom.stress import tensor_file
 from warploom.stress.case import Case, is_out_of_memory
 from warploom.stress.checks.accuracy import compare
@@ -19,7 +20,7 @@ from warploom.stress.settings import DTYPES, Settings
 from warploom.stress.subject import CallError, Subject
 from warploom.stress.tensor_file import Named
 from warploom.stress.text import printable
-from warploom.stress.verdict import Inapplicable, Verdict
+from warploom.stress.verdict import Verdict
 
 _MOST_LOST = 0.01  # of a tensor's norm, in the cast. One rounding to bf16 loses at most 0.4%.
 _LEAST_BYTES_TO_JUDGE = 24  # an element's result in float64: the implementation's, the exact and the naive

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from warploom.harness.child import Child, Failure
 from warploom.stress.case import Case, describe
 from warploom.stress.checks.accuracy import Build
-from warploom.stress.child import Child
 from warploom.stress.inputs import OPERANDS, Inputs, Results, Rows
 from warploom.stress.scoring import differences, judge, percent, reordering
 from warploom.stress.subject import CallError, Subject
-from warploom.stress.verdict import Failure, Finding, Verdict
+from warploom.stress.verdict import Finding, Verdict
 
 _NEIGHBOURS: dict[str, Build] = {
     "dense": lambda s: s.dense("normal", 65, batch=2, causal=True),

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warploom.stress.allocator import NAN_BYTE
+from warploom.harness.allocator import NAN_BYTE
 from warploom.stress.case import Case
 from warploom.stress.checks.accuracy import Build
 from warploom.stress.scoring import differences, reordering

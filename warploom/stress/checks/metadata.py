@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from warploom.stress.allocator import NAN_BYTE
+from warploom.harness.allocator import NAN_BYTE
 from warploom.stress.case import Case
 from warploom.stress.checks.memory import surround
 from warploom.stress.inputs import Packing

@@ -1,0 +1,162 @@
+"""A stand-in for eager attention's mask. It stays linear in the length until a model reads the matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from warploom.integrations.transformers.notices import announce
+
+_OPERATORS = """add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv neg abs
+    eq ne lt le gt ge setitem iter"""
+
+
+@dataclass(eq=False)
+class BandMask:
+    """What a model hands from its mask function to its attention layers.
+
+    To any code that treats it as a tensor it is the additive matrix that eager attention would get.
+    """
+
+    shape: tuple[int, int, int, int]  # of the matrix that it stands for: (batch, 1, queries, keys)
+    dtype: torch.dtype
+    device: torch.device
+    left: int | None = None
+    right: int | None = None
+    first_query: int | Tensor | None = None  # the key at query 0's place; None in cross-attention
+    tokens: Tensor | None = None  # (batch, keys), False at padding
+    starts: Tensor | None = None  # (batch, keys), True where a document or a chunk starts
+    whole: "BandMask | None" = field(default=None, repr=False)  # if this is only its last rows
+    layout: tuple[Any, ...] | None = field(default=None, repr=False)  # the first layer's work, for the rest
+    dense: Tensor | None = field(default=None, repr=False)  # the matrix, once a model has asked for it
+    ndim: ClassVar[int] = 4  # tells `generate` that the mask is finished
+
+    @property
+    def hides_nothing(self) -> bool:
+        return self.left is None and self.right is None and self.tokens is None and self.starts is None
+
+    @property
+    def edited(self) -> bool:
+        """Whether the model has written to the matrix, so that the band no longer describes it."""
+        dense = (self if self.whole is None else self.whole).dense
+        return dense is not None and (torch.compiler.is_compiling() or dense._version > 0)
+
+    def matrix(self) -> Tensor:
+        if self.whole is not None:
+            return self.whole.matrix()[:, :, self.whole.shape[2] - self.shape[2] :]
+        if self.dense is None:
+            seen = self._seen()
+            announce("the model reads its mask as a matrix", seen)
+            with torch.inference_mode(False):  # an inference tensor does not count its writes
+                zero = torch.zeros((), dtype=self.dtype, device=self.device)
+                self.dense = torch.where(seen, zero, torch.finfo(self.dtype).min)
+        return self.dense
+
+    def _seen(self) -> Tensor:
+        batch, _, queries, keys = self.shape
+        seen = torch.ones(batch, queries, keys, dtype=torch.bool, device=self.device)
+        if self.tokens is not None:
+            seen &= self.tokens.to(self.device)[:, None]
+        if self.first_query is not None:
+            own_keys = torch.arange(queries, device=self.device) + self.first_query
+            ahead = torch.arange(keys, device=self.device) - own_keys[:, None]
+            if self.left is not None:
+                seen &= ahead >= -self.left
+            if self.right is not None:
+                seen &= ahead <= self.right
+            if self.starts is not None:
+                document = self.starts.to(self.device).cumsum(1)
+                seen &= document[:, own_keys, None] == document[:, None]
+        return seen[:, None]
+
+    # What needs no matrix.
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def contiguous(self) -> "BandMask":
+        return self
+
+    def to(self, *arguments: Any, **options: Any) -> "BandMask | Tensor":
+        """Hooks that spread a model over devices call this on every argument of a layer."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        wanted = like.to(*arguments, **options)
+        if self.edited or wanted.dtype != self.dtype:
+            return self.matrix().to(wanted)
+        if wanted is like:
+            return self
+        whole = None if self.whole is None else replace(self.whole, device=wanted.device, dense=None)
+        return replace(self, device=wanted.device, whole=whole, dense=None)
+
+    def __getitem__(self, index: Any) -> "BandMask | Tensor":
+        """The last rows of a causal mask are a band too. Gemma 4 gives its last layers only those."""
+        dropped = _rows_dropped(index, self.shape)
+        if dropped == 0:
+            return self
+        if dropped is None or self.right != 0 or self.first_query is None:
+            return self.matrix()[index]
+        batch, heads, queries, keys = self.shape
+        return replace(
+            self,
+            shape=(batch, heads, queries - dropped, keys),
+            first_query=self.first_query + dropped,
+            whole=self if self.whole is None else self.whole,
+            layout=None,
+            dense=None,
+        )
+
+    # All else is done to the matrix.
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        return function(*_matrices(arguments), **{name: _matrices(x) for name, x in (options or {}).items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if callable(getattr(Tensor, name)):  # so that asking whether there is such a method builds nothing
+            return _on_matrix(name).__get__(self)
+        return getattr(self.matrix(), name)
+
+
+def _on_matrix(name: str) -> Any:
+    def method(mask: BandMask, *arguments: Any, **options: Any) -> Any:
+        return getattr(mask.matrix(), name)(*_matrices(arguments), **options)
+
+    return method
+
+
+for _name in _OPERATORS.split():
+    setattr(BandMask, f"__{_name}__", _on_matrix(f"__{_name}__"))
+
+
+def _matrices(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_matrices, value))
+    return value.matrix() if isinstance(value, BandMask) else value
+
+
+def _rows_dropped(index: Any, shape: tuple[int, ...]) -> int | None:
+    """How many leading rows the index leaves out. None if it does anything else."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if parts and parts[0] is Ellipsis:
+        parts[:1] = [slice(None)] * (len(shape) + 1 - len(parts))
+    if len(parts) > len(shape) or not all(isinstance(part, slice) for part in parts):
+        return None
+    dropped = 0
+    for axis, (part, size) in enumerate(zip(parts, shape, strict=False)):
+        start, stop, step = part.indices(size)
+        if (stop, step) != (size, 1) or start >= size or (start and axis != 2):
+            return None
+        dropped += start
+    return dropped

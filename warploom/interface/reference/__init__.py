@@ -1,5 +1,0 @@
-"""Attention in PyTorch, on any device: torch's fused kernels where they agree, and tiles elsewhere."""
-
-from warploom.interface.reference.passes import attention, backward, by_sdpa, forward
-
-__all__ = ["attention", "backward", "by_sdpa", "forward"]

@@ -1,0 +1,5 @@
+"""Attention in PyTorch, on any device: torch's fused kernels where they agree, and tiles elsewhere."""
+
+from warploom.reference.attention.passes import attention, backward, by_sdpa, forward
+
+__all__ = ["attention", "backward", "by_sdpa", "forward"]

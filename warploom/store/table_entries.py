@@ -1,0 +1,98 @@
+"""One entry of a tuning table, as the tuner writes it or as a person types it."""
+
+import json
+from typing import Any, NamedTuple, get_args
+
+from warploom.emulator.device import ARCHITECTURES
+from warploom.kernels import tuning
+from warploom.kernels.spec import Config, KernelSpec, Mask, Pass
+
+# What an entry says of its kernel. Flags are written only if they are set. One entry serves both dtypes.
+_FIELDS = "kind", "arch", "qk_dim", "v_dim", "mask"
+_FLAGS = "short", "ragged", "softcap", "alibi", "prescale", "deterministic", "precise"
+_CHOICES = {"kind": get_args(Pass), "arch": ARCHITECTURES, "mask": get_args(Mask)}
+
+
+class Entry(NamedTuple):
+    kernel: dict[str, Any]
+    config: Config
+    # The rest is a record, which changes no call.
+    how: str = ""  # measured or modelled
+    device: str = ""
+    length: int = 0
+    tflops: float = 0.0
+
+
+def describe(spec: KernelSpec) -> dict[str, Any]:
+    return {name: getattr(spec, name) for name in (*_FIELDS, *_FLAGS) if getattr(spec, name)}
+
+
+def spec_of(entry: Entry) -> KernelSpec:
+    return KernelSpec(dtype="bfloat16", config=entry.config, **entry.kernel)
+
+
+def parse(written: Any) -> Entry:
+    """Raises ValueError if no call could use it. Keys that an entry does not have are remarks."""
+    fields = _object("it", written, ("kernel", "config"))
+    record = {name: fields[name] for name in Entry._field_defaults if name in fields}
+    record["how"] = str(record.get("how", "")).strip().lower()
+    return Entry(_kernel(fields["kernel"]), _config(fields["config"]), **record)
+
+
+def _kernel(written: Any) -> dict[str, Any]:
+    fields = _object("kernel", written, _FIELDS, (*_FIELDS, *_FLAGS))
+    for name, choices in _CHOICES.items():
+        word = str(fields[name]).strip().lower().replace("_", "")  # nvcc says sm_90
+        if word not in choices:
+            raise ValueError(f"{name} is {_shown(fields[name])}, and must be one of {', '.join(choices)}")
+        fields[name] = word
+    for name in "qk_dim", "v_dim":
+        dim = fields[name] = _integer(name, fields[name])
+        if not 0 < dim <= tuning.MAX_HEAD_DIM:
+            raise ValueError(f"{name} is {_shown(dim)}, and must be from 1 to {tuning.MAX_HEAD_DIM}")
+        if (padded := tuning.padded_dim(fields["kind"], dim)) != dim:
+            raise ValueError(f"{name} is {dim}, but such a call takes the kernel of {name} {padded}")
+    for name in _FLAGS:
+        if fields.setdefault(name, False) not in (True, False):
+            raise ValueError(f"{name} is {_shown(fields[name])}, and must be true or false")
+    if fields["deterministic"] and fields["kind"] == "forward":
+        raise ValueError("deterministic is set, which only a backward kernel can be")
+    if fields["prescale"] and (fields["softcap"] or fields["alibi"]):
+        raise ValueError("prescale is set, which no kernel with softcap or alibi is")
+    return {name: fields[name] for name in _FIELDS} | {name: True for name in _FLAGS if fields[name]}
+
+
+def _config(written: Any) -> Config:
+    required = tuple(name for name in Config._fields if name not in Config._field_defaults)
+    fields = _object("config", written, required, Config._fields)
+    return Config(**{name: _integer(name, value) for name, value in fields.items()})
+
+
+def _object(
+    what: str, written: Any, required: tuple[str, ...], allowed: tuple[str, ...] | None = None
+) -> dict[str, Any]:
+    """Its keys lose their letter case and stray spaces."""
+    if not isinstance(written, dict):
+        raise ValueError(f"{what} is {_shown(written)}, and must be an object")
+    fields: dict[str, Any] = {}
+    for key, value in written.items():
+        name = key.strip().lower()
+        if allowed is not None and name not in allowed:
+            raise ValueError(f"{what} has the key {_shown(key)}, and may have only {', '.join(allowed)}")
+        if name in fields and name in (allowed or required):
+            raise ValueError(f"{what} has {name} twice")
+        fields[name] = value
+    if missing := [name for name in required if name not in fields]:
+        raise ValueError(f"{what} lacks {', '.join(missing)}")
+    return fields
+
+
+def _integer(name: str, value: Any) -> int:
+    if not (type(value) is int or (type(value) is float and value.is_integer())):
+        raise ValueError(f"{name} is {_shown(value)}, and must be a whole number, without quotes")
+    return int(value)
+
+
+def _shown(value: Any) -> str:
+    """As JSON, which escapes control codes."""
+    return "a list" if isinstance(value, list) else json.dumps(value)[:80]
