@@ -3,14 +3,13 @@
 import json
 from typing import Any, NamedTuple, get_args
 
-from warploom.emulator.device import ARCHITECTURES
 from warploom.kernels import tuning
 from warploom.kernels.spec import Config, KernelSpec, Mask, Pass
 
 # What an entry says of its kernel. Flags are written only if they are set. One entry serves both dtypes.
 _FIELDS = "kind", "arch", "qk_dim", "v_dim", "mask"
 _FLAGS = "short", "ragged", "softcap", "alibi", "prescale", "deterministic", "precise"
-_CHOICES = {"kind": get_args(Pass), "arch": ARCHITECTURES, "mask": get_args(Mask)}
+_CHOICES = {"kind": get_args(Pass), "arch": ("sm90", "sm100", "sm103"), "mask": get_args(Mask)}
 
 
 class Entry(NamedTuple):
