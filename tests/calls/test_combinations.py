@@ -33,6 +33,8 @@ def judge(case, actual, expected):
     assert (actual.out.dtype, actual.out.shape) == (case.q.dtype, expected.out.shape)
     tolerance = LSE_TOLERANCE + CAPPED_LSE_TOLERANCE * case.options.get("softcap", 0)
     torch.testing.assert_close(actual.lse.detach().cpu().double(), expected.lse, rtol=1e-6, atol=tolerance)
+    # Delta comes from the rounded out. That error, times the row's mean key, shows where a row has few keys.
+    from_delta = expected.out.square().sum(-1) * case.v.shape[-1] ** -0.5
     for name, x, wanted in zip(Results._fields, actual, expected, strict=True):
         if name == "lse" or x is None:
             continue
@@ -41,6 +43,7 @@ def judge(case, actual, expected):
         terms = case.q.shape[:-2].numel() * case.v.shape[-1] if name == "d_sink" else x.shape[-1]
         share = max(budget, ROW_BUDGET[torch.float32]) if name == "d_sink" else budget
         floor = 0 if name == "out" else GRADIENT_FLOOR * terms**0.5
+        floor += {"dq": from_delta, "dk": from_delta.max()}.get(name, 0)
         error = (x.detach().cpu().double() - wanted).norm(dim=-1)
         wrong = ~(
             error <= share * (wanted.norm(dim=-1) + floor) + x.shape[-1] * 2**-24 * (x.dtype == torch.float16)

@@ -64,7 +64,7 @@ def test_a_scalar_tensor_is_a_scale(scale):
     "arguments",
     [
         lambda n: (X, n),
-        lambda n: (X, 2 ** (10 * n)),
+        lambda n: (X, 2 ** (67 + n)),
         lambda n: (X, None, 1 / n),
         lambda n: (X, None, torch.tensor(1 / n)),
     ],

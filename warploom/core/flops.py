@@ -8,12 +8,12 @@ import torch
 from warploom.core.conditions import dispatch_modes, has_memory
 from warploom.core.problem import Problem
 from warploom.core.sequences import locate
+from warploom.timing.work import useful_flops
 
 
-def count(problem: Problem, is_backward: bool) -> int:
-    """The backward computes the scores again, and then dP, dV, dQ and dK."""
+def count(problem: Problem, kind: str) -> int:
     (*_, heads, dim), v_dim = problem.q.shape, problem.v.shape[-1]
-    return 2 * _scores(problem) * heads * (3 * dim + 2 * v_dim if is_backward else dim + v_dim)
+    return int(useful_flops(kind, _scores(problem) * heads, dim, v_dim))
 
 
 def _scores(problem: Problem) -> int:

@@ -292,6 +292,6 @@ _BACKWARD = _define(
     _Backward,
 )
 _FLOPS = {
-    _FORWARD: lambda *flat, **_: flops.count(Arguments(*flat).problem(), is_backward=False),
-    _BACKWARD: lambda *flat, **_: flops.count(_parted(flat)[1].problem(), is_backward=True),
+    _FORWARD: lambda *flat, **_: flops.count(Arguments(*flat).problem(), "forward"),
+    _BACKWARD: lambda *flat, **_: flops.count(_parted(flat)[1].problem(), "backward"),
 }

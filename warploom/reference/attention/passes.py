@@ -91,7 +91,8 @@ def _hides_last_keys(problem: Problem) -> bool:
 
 
 def _whole(problem: Problem) -> fused.Piece | None:
-    return fused.whole(problem) if on_host(problem.q) and not _hides_last_keys(problem) else None
+    suits = on_host(problem.q) and problem.dropped is None and not _hides_last_keys(problem)
+    return fused.whole(problem) if suits else None
 
 
 def _share_out(problem: Problem) -> tuple[list[fused.Piece], Sequences]:
