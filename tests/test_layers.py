@@ -82,8 +82,10 @@ def test_outside_imports(parts, forbidden):
     assert not {each for each in imported_by(*parts) if within(each[1], *forbidden)}
 
 
-def test_the_spec_needs_only_the_standard_library():
-    assert {name.partition(".")[0] for _, name in imported_by("kernels.spec")} <= sys.stdlib_module_names
+def test_specs_arguments_and_budgets_need_only_the_standard_library():
+    plain = ["kernels.chips", "kernels.spec", "kernels.abi", *(f"{family}.budget" for family in FAMILIES)]
+    allowed = [*sys.stdlib_module_names, *(f"warploom.{part}" for part in plain)]
+    assert not {each for each in imported_by(*plain) if not within(each[1], *allowed)}
 
 
 def test_the_reference_path_loads_neither_the_dsl_nor_the_emulator():

@@ -244,9 +244,8 @@ def test_the_convention_changes_with_the_kernels_arguments(monkeypatch):
 
     spec_for, target = dispatch.spec_for, targets.Target(ARCH, 7, lambda _: record)
     monkeypatch.setattr(dispatch, "target_of", lambda _: target)
-    monkeypatch.setattr(
-        warploom.interface.launch, "spec_for", lambda *a: spec_for(*a)._replace(config=Config(16, 32, 2))
-    )
+    old = {"config": Config(16, 32, 2), "revision": 0}
+    monkeypatch.setattr(warploom.interface.launch, "spec_for", lambda *a: spec_for(*a)._replace(**old))
     DENSE._replace(mask="full").case(40, 50).attend()
     PACKED._replace(alibi=True, softcap=True, deterministic=True).case([9, 31], [50, 0], sinks=True).attend()
     DENSE._replace(precise=True).case(40, 40).attend()

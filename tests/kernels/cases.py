@@ -6,6 +6,7 @@ windows, the scale, sinks and a real dim under the padded one are run-time value
 
 import itertools
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, bfloat16, float16
@@ -14,7 +15,8 @@ import warploom
 from tests import oracle
 from tests.tracing import assert_identical, ints
 from warploom.core.arguments import make_problem
-from warploom.interface import dispatch
+from warploom.interface import dispatch, launch
+from warploom.kernels import abi
 
 # Relative L2 error against float64.
 OUT_BUDGET = {bfloat16: 0.005, float16: 0.001}
@@ -111,6 +113,17 @@ def _zero_rows(x):
 def assert_same_bits(actual, expected):
     for mine, theirs in zip(actual, expected, strict=True):
         assert_identical(mine, theirs)
+
+
+def replacing_scratch(replace):
+    """In this context, kernels get `replace(name, tensor)` in the place of each piece of scratch."""
+    arguments = launch._Layout.arguments
+
+    def replaced(layout, made):
+        pairs = zip(abi.arguments(layout._spec), arguments(layout, made), strict=True)
+        return [replace(each.name, x) if each.scratch and x is not None else x for each, x in pairs]
+
+    return mock.patch.object(launch._Layout, "arguments", replaced)
 
 
 def offsets(lengths):

@@ -5,10 +5,11 @@ Loading PTX takes as long as running it, so one text holds every mutant, each be
 
 import ast
 import re
+from collections import defaultdict
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -61,9 +62,14 @@ class Mutant(NamedTuple):
     start: int
     end: int
     replacement: str
+    ordinal: int = 0  # among the mutants that are alike so far, in the order of the PTX
+
+    @property
+    def kind(self):
+        return f"{self.action} {self.opcode} in {self.function}"
 
     def __str__(self):
-        return f"{self.action} {self.opcode} in {self.function}"
+        return f"{self.kind} #{self.ordinal}"
 
 
 def mutants_of(ptx):
@@ -85,7 +91,9 @@ def mutants_of(ptx):
             found.append(
                 Mutant(action, opcode, _function_at(files[file], int(line)), start, match.end(), replacement)
             )
-    return sorted(found, key=lambda mutant: mutant.start)
+    ordinals = defaultdict(count)
+    in_order = sorted(found, key=lambda mutant: mutant.start)
+    return [mutant._replace(ordinal=next(ordinals[mutant.kind])) for mutant in in_order]
 
 
 def with_every_mutant(ptx, mutants):

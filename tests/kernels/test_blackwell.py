@@ -8,6 +8,7 @@ import torch
 from tests.kernels.cases import CAUSAL, FULL, NARROW, SHARED, SHIFTED, WIDEST
 from tests.kernels.machine import Machine
 from warploom.kernels import tuning
+from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.native import sass
 from warploom.store import cache
 
@@ -72,17 +73,21 @@ def test_sm103(variant):
 
 
 def test_every_pair_of_dims_fits_in_tensor_and_shared_memory():
-    from warploom.kernels.blackwell import backward, forward
+    """The backward's pairs have one shape each, which other tests run."""
+    from warploom.kernels.blackwell import forward
+    from warploom.kernels.blackwell.backward import single
 
-    for kind, module in ("forward", forward), ("backward", backward):
+    for kind in "forward", "backward":
         dims = {tuning.padded_dim(kind, dim) for dim in range(8, 257, 8)}
         for qk_dim, v_dim in ((a, b) for a in dims for b in dims):
-            shapes = module.Shapes(FULL._replace(dim=qk_dim, v_dim=v_dim).spec(kind, "sm100"))
+            spec = FULL._replace(dim=qk_dim, v_dim=v_dim).spec(kind, "sm100")
             if kind == "forward":
-                assert shapes.out_column(shapes.halves) <= tuning.TENSOR_COLUMNS
+                shapes = forward.Shapes(spec)
+                assert shapes.out_column(shapes.halves) <= TENSOR_COLUMNS
                 continue
-            assert max(shapes.dk_column + qk_dim, shapes.dv_column + v_dim) <= tuning.TENSOR_COLUMNS
-            own = filter(shapes.has_buffer, shapes.tiles._fields)
-            streams = sum(getattr(shapes.stages, name) * getattr(shapes.tiles, name).size for name in own)
-            shares = 2 * shapes.share_stages * shapes.spec.config.tile_q * shapes.share_columns
-            assert tuning.fits(streams + (0 if shapes.one_at_a_time else shapes.d_scores.size + shares))
+            for config in (each for each in tuning.legal_configs(spec) if each.ctas == 1):
+                shapes = single.Shapes(spec._replace(config=config))
+                assert max(shapes.dk_column + qk_dim, shapes.dv_column + v_dim) <= TENSOR_COLUMNS
+                streams = sum(each.size for each in shapes.buffers.values())
+                staged_dq = 2 * shapes.dq_stages * config.tile_q * 32
+                assert spec.chip.fits(streams + shapes.d_scores.size + staged_dq)

@@ -13,9 +13,9 @@ from tests.kernels.cases import (
     WIDEST,
     Results,
     assert_same_bits,
+    replacing_scratch,
 )
 from tests.tracing import Trace, assert_identical, ints
-from warploom.interface import launch
 
 OPERANDS = ("q", "k", "v", "d_out")
 SENTINEL = 7.0
@@ -56,13 +56,11 @@ def test_rows_outside_every_sequence_are_written_as_zeros(machine, starts):
     assert results.lse[:, unused].isneginf().all()
 
 
-def test_dirty_scratch_gives_the_same_bits_as_clean_scratch(machine, monkeypatch):
+def test_dirty_scratch_gives_the_same_bits_as_clean_scratch(machine):
     case = PACKED.case([128, 65, 7], [128, 65, 7], heads=1)
-    dirty, allocate = case.check(machine), launch._scratch
-    monkeypatch.setattr(
-        launch, "_scratch", lambda *args: [x if x is None else x.zero_() for x in allocate(*args)]
-    )
-    assert_same_bits(case.run(machine), dirty)
+    dirty = case.check(machine)
+    with replacing_scratch(lambda name, x: x.zero_()):
+        assert_same_bits(case.run(machine), dirty)
 
 
 def transposed(x):

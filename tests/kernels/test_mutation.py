@@ -28,7 +28,7 @@ LONE = Variant(bfloat16, 192, 192, "causal", bottom_right=True, ragged=True), "b
 
 _RELEASE = "fence.release.sync_restrict::shared::cta.cluster"
 _COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
-_TILE_END = "differentiate.Differentiator.differentiate_tile"
+_TILE_END = "softmax_grad.Half.store_gradients"
 # The mutants that change nothing, because another instruction does the same job.
 SURVIVORS = {
     "sm90": {
@@ -38,11 +38,11 @@ SURVIVORS = {
         "delete wgmma.fence.sync.aligned in forward.Attention.step",
         # Likewise, in both loops: dP follows the fence for S, and dQ and dK follow the fence for dV.
         "delete wgmma.fence.sync.aligned in backward.KeyGradients.step",
-        "delete wgmma.fence.sync.aligned in backward.KeyGradients.start_share",
+        "delete wgmma.fence.sync.aligned in backward.KeyGradients.start_dq",
         # If dO has as many stages as Q, nothing waits for dV alone, and it joins the next group.
         "delete wgmma.commit_group.sync.aligned in backward.KeyGradients.step",
         # The store of dV joins the group of dK's.
-        "delete cp.async.bulk.commit_group in backward.KeyGradients.store",
+        "delete cp.async.bulk.commit_group in backward.KeyGradients.epilogue",
         # The loader clears K's spare rows and then V's. The MMAs wait for both, so V's pair covers K too.
         "delete fence.proxy.async.shared::cta in loads.load_backward",
         "delete bar.warp.sync in loads.load_backward",
@@ -61,10 +61,10 @@ SURVIVORS = {
         f"delete tcgen05.wait::ld.sync.aligned in {_TILE_END}",
         f"delete tcgen05.fence::before_thread_sync in {_TILE_END}",
         # Whoever waits for these commits knows by another way that the MMAs before them have finished.
-        f"arrive at once in place of {_COMMIT} in forward.Multiplier.run",
-        f"arrive at once in place of {_COMMIT} in backward_mmas.Multiplier.run",
-        f"arrive at once in place of {_COMMIT} in backward_mmas.Multiplier.sweep",
-        f"arrive at once in place of {_COMMIT} in backward_mmas.Multiplier.use_d_out",
+        f"arrive at once in place of {_COMMIT} in forward.MmaWarp.run",
+        f"arrive at once in place of {_COMMIT} in roles.Cta.issue_mmas",
+        f"arrive at once in place of {_COMMIT} in roles.Cta._sweep",
+        f"arrive at once in place of {_COMMIT} in single.MmaWarp.use_d_out",
     },
 }
 
@@ -126,7 +126,7 @@ class Subject:
     def survivors(self, numbers):
         for attempt in range(len(ATTEMPTS)):
             self.run(None, attempt)  # or else every mutant would look caught
-        return Counter(str(self.mutants[number]) for number in numbers if not self.catches(number))
+        return Counter(self.mutants[number].kind for number in numbers if not self.catches(number))
 
 
 @pytest.mark.parametrize("kind", ["forward", "backward"])

@@ -14,7 +14,9 @@ from warploom.store import cache
 
 def python_at(source, family):
     name, line = re.match(r"(\w+\.py):(\d+)", source).groups()
-    folders = (Path(warploom.kernels.__file__).parent / part for part in (family, "common"))
+    folders = (
+        Path(warploom.kernels.__file__).parent / part for part in (family, f"{family}/backward", "common")
+    )
     return "".join(linecache.getline(str(folder / name), int(line)) for folder in folders)
 
 

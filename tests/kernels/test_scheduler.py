@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warploom
-from tests.kernels.cases import CAUSAL, NARROW
+from tests.kernels.cases import CAUSAL, NARROW, replacing_scratch
 from tests.kernels.narrow import Narrow
 from tests.tracing import ints
 from warploom.core.arguments import make_problem
 from warploom.core.sequences import locate
 from warploom.emulator import Device
-from warploom.interface import launch
 from warploom.kernels.common.plan import Entry
 from warploom.kernels.common.schedule import order, section_heads
+from warploom.kernels.common.tile import Tiling
 from warploom.kernels.spec import PLAN_ENTRY_INTS
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -26,12 +26,12 @@ both_passes = pytest.mark.parametrize("kind", ["forward", "backward"])
 
 @both_passes
 def test_each_tile_comes_once_and_the_longest_of_a_section_first(arch, kind):
-    spec = CAUSAL.spec(kind, arch)
+    tiling = Tiling.of(CAUSAL.spec(kind, arch))
 
     @seeded
     @given(st.integers(1, 9), st.integers(1, 12), st.integers(1, 15))
     def holds(blocks, heads, section):
-        tiles = [order(spec, index, blocks, heads, section) for index in range(blocks * heads)]
+        tiles = [order(tiling, index, blocks, heads, section) for index in range(blocks * heads)]
         assert sorted(tiles) == list(itertools.product(range(blocks), range(heads)))
         # A deterministic backward relies on this too: a key tile waits only for those claimed before it.
         ranks = [(head // section, -block if kind == "forward" else block) for block, head in tiles]
@@ -41,7 +41,10 @@ def test_each_tile_comes_once_and_the_longest_of_a_section_first(arch, kind):
 
 
 def test_a_section_holds_whole_groups_and_shrinks_as_the_keys_grow(arch):
-    sizes = [section_heads(CAUSAL.spec("forward", arch), length, 6) for length in (0, 1024, 16384, 2**22)]
+    sizes = [
+        section_heads(Tiling.of(CAUSAL.spec("forward", arch)), length, 6)
+        for length in (0, 1024, 16384, 2**22)
+    ]
     assert sizes[0] > sizes[1] > sizes[2] > sizes[3] == 6
     assert all(size % 6 == 0 for size in sizes)
 
@@ -58,10 +61,10 @@ def test_a_section_holds_whole_groups_and_shrinks_as_the_keys_grow(arch):
     ],
 )
 def test_the_order_of_very_many_tiles_fits_in_32_bits(arch, kind, blocks, heads, group, other_length):
-    spec = NARROW.spec(kind, arch)
-    section = section_heads(spec, Narrow(other_length), Narrow(group))
+    tiling = Tiling.of(NARROW.spec(kind, arch))
+    section = section_heads(tiling, Narrow(other_length), Narrow(group))
     first, last = (
-        order(spec, *map(Narrow, (index, blocks, heads, section))) for index in (0, blocks * heads - 1)
+        order(tiling, *map(Narrow, (index, blocks, heads, section))) for index in (0, blocks * heads - 1)
     )
     assert {first[0], last[0]} == {0, blocks - 1}
     assert (first[1], last[1]) == (0, heads - 1)
@@ -69,19 +72,18 @@ def test_the_order_of_very_many_tiles_fits_in_32_bits(arch, kind, blocks, heads,
 
 def plan_of(emulator, q, k, lengths):
     """Run the forward's planner, and not the kernel after it."""
-    plans, allocate, run = [], launch._plan, Device.run
+    plans, run = [], Device.run
 
-    def keep(*args):
-        plans.append(allocate(*args))
-        return plans[-1]
+    def keep(name, scratch):
+        plans.append(scratch)
+        return scratch
 
     def planner_only(device, record, *rest):
         if "plan_blocks" in record.name:
             run(device, record, *rest)
 
-    with mock.patch.object(launch, "_plan", keep), mock.patch.object(Device, "run", planner_only):  # noqa: SIM117
-        with emulator.running():
-            warploom.flash_attn_forward(q, k, k, **lengths)
+    with replacing_scratch(keep), mock.patch.object(Device, "run", planner_only), emulator.running():
+        warploom.flash_attn_forward(q, k, k, **lengths)
     (claimed, count, *_), *rows = plans[0].view(-1, PLAN_ENTRY_INTS).tolist()
     assert claimed == 0
     return [Entry(*row) for row in rows[:count]]

@@ -14,11 +14,11 @@ from tests.kernels.cases import (
     WINDOW,
     Results,
     assert_same_bits,
+    replacing_scratch,
 )
 from tests.tracing import assert_identical, ints
 from warploom.emulator import Device
 from warploom.emulator.launch import check_limits
-from warploom.interface import launch
 
 MANY = 70_000  # more than a grid's second and third axes can count
 
@@ -143,24 +143,18 @@ def test_offsets_past_32_bits(machine, layout, far):
         assert_same_bits(both_passes(case, far, axis, stride), both_passes(case))
 
 
-def test_scratch_offsets_past_32_bits(machine, monkeypatch):
+def test_scratch_offsets_past_32_bits(machine):
     case = WINDOW.case(5, 9, heads=3)
-    compact, allocate = case.run(machine), launch._scratch
-
-    def spread_scratch(*args):
-        statistics, sums, turns, *plans = allocate(*args)
-        return *(spread(x, 0, 2**30) for x in (statistics, sums, turns)), *plans
-
-    monkeypatch.setattr(launch, "_scratch", spread_scratch)
-    assert_same_bits(case.run(machine), compact)
+    compact = case.run(machine)
+    with replacing_scratch(lambda name, x: x if name.endswith("plan") else spread(x, 0, 2**30)):
+        assert_same_bits(case.run(machine), compact)
 
 
 def test_the_last_of_four_million_keys(machine):
     case, len_k = PACKED_WINDOW.case([20], [100], heads=8, key_heads=8), 2**22 + 100
     q, k, v, *_, options, _ = case.to(machine)
     long_k, long_v = (x.new_empty(len_k, *x.shape[1:]) for x in (k, v))
-    # Hidden keys that share a tile with visible ones have weight 0, which does not cancel a NaN.
-    long_k[-1024:] = long_v[-1024:] = 0
+    long_k[-1024:] = long_v[-1024:] = torch.nan
     long_k[-100:], long_v[-100:] = k, v
     with machine.running():
         results = warploom.flash_attn_forward(

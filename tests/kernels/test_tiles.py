@@ -1,6 +1,5 @@
 """Which tiles each pass visits, against a brute-force mask. The kernels' own code runs, on plain ints."""
 
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from hypothesis import given, settings
@@ -9,8 +8,9 @@ from hypothesis import strategies as st
 from tests import oracle
 from tests.kernels.narrow import Narrow
 from warploom.interface.dispatch import MAX_ROWS
-from warploom.kernels.common.schedule import Tile, query_blocks
-from warploom.kernels.common.sums import turn_of
+from warploom.kernels.common.call import Options
+from warploom.kernels.common.tile import Tile, Tiling
+from warploom.kernels.common.walk import walk_of
 from warploom.kernels.spec import Config, KernelSpec
 
 seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
@@ -34,19 +34,19 @@ class Shape(NamedTuple):
         window = (self.left, self.right) if self.mask == "window" else (-1, -1)
         return oracle.visible(self.len_q, self.len_k, self.mask == "causal", window, self.bottom_right)
 
-    def band(self, kind):
-        return self._tile(kind, 0).band(self.spec(kind), SimpleNamespace(left=self.left, right=self.right))
+    def walk(self, kind, first_row=0):
+        own, other = (self.len_q, self.len_k) if kind == "forward" else (self.len_k, self.len_q)
+        tile, options = (
+            Tile(first_row, 0, 0, 0, 0, own, own, 0, other),
+            Options(left=self.left, right=self.right),
+        )
+        return walk_of(Tiling.of(self.spec(kind)), options, tile, group=1)
 
     def key_blocks(self, first_query):
-        return self.band("forward").blocks(first_query, self.tile_q, self.tile_k)
+        return self.walk("forward", first_query).blocks
 
     def query_blocks(self, first_key):
-        options = SimpleNamespace(left=self.left, right=self.right)
-        return query_blocks(self.spec("backward"), options, self._tile("backward", first_key))
-
-    def _tile(self, kind, first_row):
-        own, other = (self.len_q, self.len_k) if kind == "forward" else (self.len_k, self.len_q)
-        return Tile(first_row, 0, 0, 0, 0, own, own, 0, other)
+        return self.walk("backward", first_key).blocks
 
 
 lengths, sides, tiles = st.integers(0, 40), st.integers(0, 12) | st.integers(0, 80), st.integers(1, 9)
@@ -91,7 +91,7 @@ def test_the_backward_visits_exactly_the_live_tiles_and_masks_exactly_the_edges(
 @given(shapes)
 def test_the_element_mask_follows_the_same_rule(shape):
     for kind, visible in ("forward", shape.visible()), ("backward", shape.visible().T):
-        band = shape.band(kind)
+        band = shape.walk(kind).band
         for index, row in enumerate(visible):
             assert (
                 list(range(band.first_column(index), band.end_column(index))) == row.nonzero()[:, 0].tolist()
@@ -100,24 +100,28 @@ def test_the_element_mask_follows_the_same_rule(shape):
 
 @seeded
 @given(shapes)
-def test_edges_first_takes_each_block_once_with_the_interior_last(shape):
+def test_the_forward_takes_each_block_once_and_masks_all_but_the_interior(shape):
     for first in range(0, shape.len_q, shape.tile_q):
-        blocks = shape.key_blocks(first)
-        (live, interior), walk = listed(blocks), [blocks.edges_first(step) for step in range(blocks.count)]
-        assert sorted(walk) == live
-        assert sorted(walk[blocks.edges :]) == interior
+        walk = shape.walk("forward", first)
+        (live, interior), steps = listed(walk.blocks), range(walk.count)
+        assert sorted(map(walk.block, steps)) == live
+        assert sorted(walk.block(step) for step in steps if not walk.needs_mask(step)) == interior
+
+
+@seeded
+@given(shapes)
+def test_a_load_counts_exactly_the_rows_that_the_mask_shows(shape):
+    if shape.len_q and shape.len_k:
+        for kind, visible in ("forward", shape.visible()), ("backward", shape.visible().T):
+            walk = shape.walk(kind)
+            for place, seen in (walk.place(0, head=0), visible.any(0)), (walk.tile_place(), visible.any(1)):
+                assert list(range(place.skipped, place.rows)) == seen.nonzero()[:, 0].tolist()
 
 
 def walks(shape):
     """For each key tile, its query blocks in the order it takes them, each with the turn that it awaits."""
-    spec, band = shape.spec("backward"), shape.band("backward")
-    return [
-        [
-            (block, turn_of(spec, band, first, block))
-            for block in reversed(listed(shape.query_blocks(first))[0])
-        ]
-        for first in range(0, shape.len_k, shape.tile_k)
-    ]
+    tiles = (shape.walk("backward", first) for first in range(0, shape.len_k, shape.tile_k))
+    return [[(block, walk.dq_order(block)) for block in map(walk.block, range(walk.count))] for walk in tiles]
 
 
 def rounds_to_finish(shape, ctas):

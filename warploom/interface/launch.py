@@ -1,8 +1,11 @@
-"""Calls the kernels: allocates what they write, and lays out their arguments. No buffer is cleared here."""
+"""Calls the kernels: allocates what they write, and lays out their arguments as `kernels/abi.py` lists them.
 
-import math
-from collections.abc import Sequence
-from functools import cache
+No buffer is cleared here.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +16,8 @@ from warploom.core.problem import Problem
 from warploom.interface.dispatch import spec_for
 from warploom.interface.splits import split_count
 from warploom.interface.targets import Target
-from warploom.kernels.spec import ROW_STATE, KernelSpec, most_blocks, plan_ints
-
-_DENSE = (None,) * 4
+from warploom.kernels import abi
+from warploom.kernels.spec import ROW_STATE, KernelSpec
 
 
 class Buffers(NamedTuple):
@@ -37,14 +39,15 @@ def forward(
     out = writable(buffer, problem.out_shape, problem.out_dtype, device, problem[:3])
     if lse is None or any(overlap(lse, x) for x in (*problem[:3], out)):
         lse = allocate(problem.lse_shape, torch.float32, device)
-    precision: tuple[Tensor, ...] = ()
+    residual = row_state = None
     if spec.precise:
-        row_state = allocate((len(ROW_STATE), *_by_head(lse).shape), torch.float32, q.device)
-        precision = allocate(problem.out_shape, q.dtype, q.device), row_state
-    plan = None if spec.static_schedule else _plan(spec, problem, q, spec.positions)
-    serving = _serving(spec, problem, target) if spec.serving else ()
-    target.function(spec)(*_call(spec, problem, target, batched(out), lse, precision), plan, *serving)
-    return out, lse, *precision
+        residual = allocate(problem.out_shape, q.dtype, device)
+        row_state = allocate((len(ROW_STATE), *_by_head(lse).shape), torch.float32, device)
+    splits = split_count(spec, problem, target.sm_count) if spec.serving else 1
+    left, right = _window(spec, problem)
+    made = _Made(problem, target.sm_count, left, right, splits, out, lse, residual, row_state)
+    target.function(spec)(*_layout(spec, device).arguments(made))
+    return (out, lse) if residual is None or row_state is None else (out, lse, residual, row_state)
 
 
 def backward(
@@ -66,90 +69,102 @@ def backward(
         for buffer, x in zip(buffers, (q, k, v), strict=True)
     )
     sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, q.device)
-    target.function(spec)(
-        *_call(spec, problem, target, readable(_cast(out, q.dtype)), _cast(lse, torch.float32), precision),
-        readable(_cast(d_out, q.dtype)),
-        *map(batched, (dq, dk, dv)),
-        *(
-            _absent(q.device, torch.float32, 3) if x is None else _by_head(x.float())
-            for x in (d_lse, sink_terms)
-        ),
-        *_scratch(spec, problem),
-    )
+    (left, right), (residual, row_state) = _window(spec, problem), precision or (None, None)
+    out, d_out = readable(_cast(out, q.dtype)), _cast(d_out, q.dtype)
+    made = _Made(
+        problem, target.sm_count, left, right, 1, out, lse, residual, row_state,
+        d_out, dq, dk, dv, d_lse, sink_terms,
+    )  # fmt: skip
+    target.function(spec)(*_layout(spec, q.device).arguments(made))
     if sink is None or sink_terms is None:
         return dq, dk, dv, None
     return dq, dk, dv, _by_head(sink_terms).sum((0, 2)).to(sink.dtype)
 
 
-def _serving(spec: KernelSpec, problem: Problem, target: Target) -> tuple[Any, ...]:
-    device, splits = problem.q.device, split_count(spec, problem, target.sm_count)
-    one = _absent(device, torch.float32, 2) if spec.fp8_cache else None
-    if splits == 1:
-        partials = _absent(device, torch.float32, 5), _absent(device, torch.float32, 4)
-    else:
-        shapes = (1, *problem.out_shape)[-4:], (1, *problem.lse_shape)[-3:]
-        partials = (
-            allocate((splits, *shapes[0]), torch.float32, device),
-            allocate((splits, *shapes[1]), torch.float32, device),
-        )
-    return problem.page_table, *(one if x is None else x for x in problem.descales), splits, *partials
+class _Made(NamedTuple):
+    """The arguments that a launch makes itself. The others are the problem's."""
+
+    problem: Problem
+    sm_count: int
+    left: int
+    right: int
+    splits: int
+    out: Tensor
+    lse: Tensor
+    residual: Tensor | None = None
+    row_state: Tensor | None = None
+    d_out: Tensor | None = None
+    dq: Tensor | None = None
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+    d_lse: Tensor | None = None
+    sink_terms: Tensor | None = None
+    nothing: None = None
 
 
-def _scratch_blocks(spec: KernelSpec, batch: int, shape: tuple[int, ...]) -> int:
-    """How many query blocks each head has in the backward's scratch. `shape` is q's."""
-    rows, tile = shape[-3], spec.config.tile_q
-    if len(shape) == 3:
-        return most_blocks(rows, batch, tile)
-    return batch * -(-rows // tile)
-
-
-def _scratch(spec: KernelSpec, problem: Problem) -> tuple[Tensor | None, ...]:
-    q, tile_q, tile_k = problem.q, spec.config.tile_q, spec.config.tile_k
-    blocks = q.shape[-2], _scratch_blocks(spec, problem.batch, q.shape)
+def _window(spec: KernelSpec, problem: Problem) -> tuple[int, int]:
+    """Its sides as 32-bit numbers. An unbounded one is wide enough to hide nothing."""
+    left, right, everything = problem.left, problem.right, problem.q.shape[-3] + problem.key_rows
+    leftwards = everything if problem.dropped is None or spec.revision == 0 else everything + abi.MOST_DROPPED
     return (
-        allocate((*blocks, spec.statistics * tile_q), torch.float32, q.device),
-        allocate((*blocks, 0 if spec.dq_apart else tile_q * spec.qk_dim), torch.float32, q.device),
-        allocate(blocks, torch.int32, q.device) if spec.deterministic else None,
-        allocate((*blocks, tile_q), torch.float32, q.device) if spec.corrects_dq else None,
-        _plan(spec, problem, q, tile_q) if spec.ragged else None,
-        _plan(spec, problem, problem.k, tile_k),
-    )
-
-
-def _plan(spec: KernelSpec, problem: Problem, own: Tensor, tile: int) -> Tensor:
-    blocks = most_blocks(math.prod(tuple(own.shape)[:-2]), problem.batch, tile) if spec.ragged else 0
-    return allocate((plan_ints(blocks),), torch.int32, own.device)
-
-
-def _call(
-    spec: KernelSpec, problem: Problem, target: Target, out: Tensor, lse: Tensor, precision: Sequence[Tensor]
-) -> tuple[Any, ...]:
-    """The arguments that both passes start with."""
-    q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
-    device, slopes, sink = q.device, problem.alibi_slopes, problem.sink
-    lengths: Sequence[Tensor | None] = _DENSE
-    if spec.ragged:
-        absent = _absent(device, torch.int32, 1)
-        lengths = [absent if x is None else x for x in problem.q_lengths + problem.k_lengths]
-    left, right = problem.left, problem.right
-    everything = q.shape[1] + (k.shape[1] if problem.page_table is None else problem.key_rows)
-    return (
-        q,
-        k,
-        v,
-        out,
-        _by_head(lse),
-        *lengths,
-        problem.scale,
-        problem.softcap,
-        everything if left is None or left > everything else left,
+        leftwards if left is None or left > leftwards else left,
         everything if right is None or right > everything else right,
-        None if slopes is None else slopes.float(),
-        _absent(device, torch.float32, 1) if sink is None else sink.float().contiguous(),
-        problem.batch,
-        target.sm_count,
-        *((batched(precision[0]), precision[1]) if precision else (None, None)),
     )
+
+
+class _Layout:
+    """How one kernel is called. All that follows from the spec is worked out once."""
+
+    def __init__(self, spec: KernelSpec, device: torch.device) -> None:
+        self._spec, self._device = spec, device
+        self._conversions: list[tuple[int, Callable[[Any], Tensor]]] = []
+        self._scratch: list[tuple[int, Callable[[KernelSpec, abi.Sizes], abi.Shape], torch.dtype]] = []
+        sources = []
+        for index, (name, kind, present, field, scratch, _) in enumerate(abi.arguments(spec)):
+            source = name if name in _Made._fields else f"problem.{field or name}"
+            sources.append(source if present(spec) and not scratch else "nothing")
+            if not present(spec) or isinstance(kind, abi.Scalar):
+                continue
+            if isinstance(kind, abi.Operand):
+                self._conversions.append((index, batched if kind.written else readable))
+            elif scratch:
+                self._scratch.append((index, scratch, getattr(torch, kind.dtype)))
+            else:
+                self._conversions.append((index, _conversion(kind, device)))
+        self._fetch, self._buffers = attrgetter(*sources), lru_cache(maxsize=64)(self._size_scratch)
+
+    def arguments(self, made: _Made) -> list[Any]:
+        values, problem = list(self._fetch(made)), made.problem
+        for index, convert in self._conversions:
+            values[index] = convert(values[index])
+        if self._scratch:
+            sizes = problem.batch, problem.q.shape, problem.k.shape, problem.v.shape[-1], made.splits
+            for index, shape, dtype in self._buffers(*sizes):
+                make = allocate if shape[0] else _absent
+                values[index] = make(shape, dtype, self._device)
+        return values
+
+    def _size_scratch(self, *sizes: Any) -> list[tuple[int, abi.Shape, torch.dtype]]:
+        return [(index, shape(self._spec, abi.Sizes(*sizes)), dtype) for index, shape, dtype in self._scratch]
+
+
+_layout = cache(_Layout)
+
+
+def _conversion(kind: abi.Array, device: torch.device) -> Callable[[Tensor | None], Tensor]:
+    dtype, rank, strided = getattr(torch, kind.dtype), kind.rank, kind.strided
+    absent = _absent((0,) * rank, dtype, device)
+
+    def convert(x: Tensor | None) -> Tensor:
+        if x is None:
+            return absent
+        if x.dtype is not dtype:
+            x = x.to(dtype)
+        if not strided:
+            return x.contiguous()
+        return x if x.ndim == rank else x[None]  # a packed batch is one entry
+
+    return convert
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -161,7 +176,5 @@ def _by_head(rows: Tensor) -> Tensor:
     return rows if rows.ndim == 3 else rows[None]
 
 
-@cache
-def _absent(device: torch.device, dtype: torch.dtype, rank: int) -> Tensor:
-    """An empty tensor tells a kernel that an optional argument was not given."""
-    return allocate((0,) * rank, dtype, device)
+# An empty tensor tells a kernel that an optional argument was not given. One of each shape will do.
+_absent = cache(allocate)

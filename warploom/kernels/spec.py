@@ -5,6 +5,8 @@ No length, head count, window size or scale is part of it: those arrive at run t
 
 from typing import Literal, NamedTuple
 
+from warploom.kernels.chips import CHIPS, Chip
+
 Pass = Literal["forward", "backward"]
 Mask = Literal["full", "causal", "window"]
 
@@ -13,6 +15,7 @@ FP8 = "float8_e4m3fn"
 # kernels that it was built with, and the host must know how to call them and what they get wrong.
 REVISION = 1
 PLAN_ENTRY_INTS = 8
+CONVERTED_STAGES = 2  # buffers for an FP8 tile that must be rewritten for the MMAs
 # What a precise forward keeps for each row. The total is the keys' alone, without a sink.
 ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
 
@@ -44,7 +47,7 @@ class KernelSpec(NamedTuple):
     precise: bool = False
     short: bool = False  # tiled for short sequences, or a narrow window. It takes any length all the same.
     serving: bool = False  # a ragged forward that can split the keys. Only it has the fields below.
-    pack: int = 1  # query heads that share a tile: row r is head r % pack of position r // pack
+    pack: int = 1  # pack_gqa: heads in a tile. Row r is head r % pack of position r // pack
     page_rows: int = 0  # keys that one copy takes from a page, or 0 if there is no page table
     fp8_cache: bool = False  # k and v are FP8
     revision: int = REVISION  # only a bundle's kernels can have an earlier one
@@ -58,9 +61,29 @@ class KernelSpec(NamedTuple):
         return "_".join([self.kind, self.arch, self.dtype, dims, tile, self.mask, *flags])
 
     @property
+    def chip(self) -> Chip:
+        return CHIPS[self.arch]
+
+    @property
     def family(self) -> str:
         """The package that holds the architecture's kernels."""
-        return "hopper" if self.arch == "sm90" else "blackwell"
+        return self.chip.family
+
+    @property
+    def kernel(self) -> str:
+        """The module of `warploom.kernels` whose `launch` this is compiled from."""
+        if (self.family, self.kind) != ("blackwell", "backward"):
+            return f"{self.family}.{self.kind}"
+        name = "wide_dkv" if self.dq_apart else "pair" if self.config.ctas > 1 else "single"
+        return f"blackwell.backward.{name}"
+
+    @property
+    def cache_dtype(self) -> str:
+        return FP8 if self.fp8_cache else self.dtype
+
+    @property
+    def out_dtype(self) -> str:
+        return "bfloat16" if self.dtype == FP8 else self.dtype
 
     @property
     def positions(self) -> int:
@@ -75,12 +98,12 @@ class KernelSpec(NamedTuple):
     @property
     def widens_v(self) -> bool:
         """An FP8 product on Hopper needs a second accumulator, and the widest heads leave it no registers."""
-        return self.widens_k or (self.fp8_cache and self.family == "hopper" and self.v_dim > 128)
+        return self.widens_k or (self.fp8_cache and not self.chip.full_fp8 and self.v_dim > 128)
 
     @property
     def transposes_v(self) -> bool:
         """Hopper's MMA can transpose only 16-bit operands itself."""
-        return self.fp8_cache and self.family == "hopper" and not self.widens_v
+        return self.fp8_cache and not self.chip.full_fp8 and not self.widens_v
 
     @property
     def weights_dtype(self) -> str:
@@ -104,7 +127,7 @@ class KernelSpec(NamedTuple):
 
     @property
     def static_schedule(self) -> bool:
-        """Whether all tiles cost the same, so that CTAs take them in turn and need no counter."""
+        """Whether all tiles cost the same, so that CTAs take them round robin and need no counter."""
         return self.kind == "forward" and self.mask == "full" and not self.ragged
 
 

@@ -11,6 +11,7 @@ from cutlass import Int32, cute
 
 from warploom.kernels.common.channel import Channel, initialise_barriers
 from warploom.kernels.common.schedule import Scheduler, Work
+from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tma import Place, Stream
 from warploom.kernels.common.tracing import Record, at_caller, compute, quotient
 from warploom.kernels.spec import KernelSpec
@@ -58,8 +59,8 @@ class Relay(Record):
 class _PairScheduler(Scheduler):
     """Both CTAs work on each tile. The leader claims its number, and sends that on."""
 
-    def __init__(self, smem: Any, spec: KernelSpec, work: Work, consumer_warps: int, rank: Int32) -> None:
-        super().__init__(smem, spec, work, consumer_warps)
+    def __init__(self, smem: Any, tiling: Tiling, work: Work, consumer_warps: int, rank: Int32) -> None:
+        super().__init__(smem, tiling, work, consumer_warps)
         self._rank, self._mail = rank, _ToLeader(smem, 1, consumer_warps=1)
         self._number = smem.allocate_tensor(Int32, cute.make_layout(1))
 
@@ -96,7 +97,7 @@ class _PairScheduler(Scheduler):
 
 class Cluster(Record):
     def __init__(self, spec: KernelSpec) -> None:
-        self._spec, self.ctas, self.paired = spec, spec.config.ctas, spec.config.ctas > 1
+        self.ctas, self.paired = spec.config.ctas, spec.config.ctas > 1
         self.rank = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()) if self.paired else LEADER
 
     def from_mmas(self, smem: Any, stages: int, consumer_warps: int, copies: int = 1) -> Channel:
@@ -109,8 +110,14 @@ class Cluster(Record):
         """A signal from so many warps in each CTA."""
         return (_ToLeader if self.paired else Channel)(smem, stages, 0, self.ctas * producer_warps, copies)
 
-    def share(self, stream: Stream, rows: int = 0, columns: int = 0) -> Stream:
-        """The second CTA's part of each tile lies so many rows and columns past the leader's."""
+    def split_rows(self, stream: Stream) -> Stream:
+        """Each CTA of a pair loads its own rows of each tile."""
+        return self._split(stream, stream.shape.rows, 0)
+
+    def split_columns(self, stream: Stream) -> Stream:
+        return self._split(stream, 0, stream.shape.columns)
+
+    def _split(self, stream: Stream, rows: int, columns: int) -> Stream:
         if self.paired:
             stream.corner = self.rank * rows, self.rank * columns
             self.expect_relay(stream)
@@ -119,10 +126,10 @@ class Cluster(Record):
     def expect_relay(self, channel: Channel) -> None:
         channel.crosses, channel.producer_warps = True, channel.producer_warps + 1 - self.rank
 
-    def scheduler(self, smem: Any, work: Work, consumer_warps: int) -> Scheduler:
+    def scheduler(self, smem: Any, tiling: Tiling, work: Work, consumer_warps: int) -> Scheduler:
         if self.paired:
-            return _PairScheduler(smem, self._spec, work, consumer_warps, self.rank)
-        return Scheduler(smem, self._spec, work, consumer_warps)
+            return _PairScheduler(smem, tiling, work, consumer_warps, self.rank)
+        return Scheduler(smem, tiling, work, consumer_warps)
 
     @at_caller
     def initialise(self, *parts: Any) -> None:
@@ -153,7 +160,3 @@ class Cluster(Record):
                 lead()
             else:
                 relay()
-
-
-def launch_shape(spec: KernelSpec) -> dict[str, Any]:
-    return {"cluster": [spec.config.ctas, 1, 1]} if spec.config.ctas > 1 else {}

@@ -1,17 +1,17 @@
 """Attention's forward on Blackwell. The pipeline is FlashAttention-4's (Zadouri et al., 2026).
 
-    role       warps           takes                      gives
-    schedule   1               the plan                   tiles
-    load       1               tiles                      q, k, v (TMA)
-    multiply   1               q, k, v, P, O corrected    S = Q K', O += P V
-    weigh      4 for each half S                          P, factors, lse
-    correct    4               factors, O                 O corrected; at the end, panels of the output
-    convert    4, if needed    k, v in FP8                k, v in 16 bits
-    store      1               panels                     out (TMA)
+    role             warps            takes                      gives
+    schedule         1                the plan                   tiles
+    load (producer)  1                tiles                      q, k, v (TMA)
+    mma              1                q, k, v, P, O corrected    S = Q K', O += P V
+    softmax          4 for each half  S                          P, factors, lse
+    correction       4                factors, O                 O corrected; at the end, the output
+    convert          4, if needed     k, v in FP8                k, v in 16 bits
+    epilogue         1, if needed     panels of the output       out (TMA)
 
-A tile has two *halves* of 128 queries, so that one's softmax runs under the other's MMAs. A thread has a
-whole row. With the widest heads there is one half, whose scores alternate between the two slots. In a pair of
-CTAs each has its own halves, and loads half of K and V.
+A tile has two *halves* of 128 queries, which ping-pong: one's softmax runs under the other's MMAs. A thread
+has a whole row. With the widest heads there is one half, whose scores alternate between the two slots. In a
+pair of CTAs each has its own halves, and loads half of K and V.
 
     tensor memory   | S, slot 0 | S, slot 1 | O, half 0 | O, half 1 |
                     | P |       | P |
@@ -26,30 +26,31 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
-from warploom.kernels.blackwell.cluster import Cluster, Relay, launch_shape
+from warploom.kernels.blackwell.cluster import Cluster, Relay
+from warploom.kernels.blackwell.epilogue import DirectEpilogue, TmaEpilogue, panel_shape
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
-from warploom.kernels.common.call import VECTOR, Call, Options, element_type, itemsize, weight_type
+from warploom.kernels.common.call import Call, element_type, itemsize, weight_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.combine import combine_splits
-from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.inputs import Inputs, InputShapes
+from warploom.kernels.common.epilogue import Outputs, ResultRow, clear_if
+from warploom.kernels.common.f32x2 import F32x2, both
+from warploom.kernels.common.inputs import Inputs, InputShapes, Sources
 from warploom.kernels.common.loads import load_forward
-from warploom.kernels.common.mask import apply_mask
 from warploom.kernels.common.operand import Operand
-from warploom.kernels.common.pairs import Pairs, both
-from warploom.kernels.common.plan import plan_forward
-from warploom.kernels.common.precise import make_softmax, output_part
-from warploom.kernels.common.results import ResultRow, Tensors, clear_if, logits_of
-from warploom.kernels.common.schedule import Tile, Work, key_blocks
-from warploom.kernels.common.softmax import OnlineSoftmax, Slope
-from warploom.kernels.common.tma import TileShape
+from warploom.kernels.common.plan import launch_planner
+from warploom.kernels.common.precise import make_softmax
+from warploom.kernels.common.schedule import Work
+from warploom.kernels.common.scores import HeadChain
+from warploom.kernels.common.softmax import OnlineSoftmax
+from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
+from warploom.kernels.common.walk import ForwardWalk
 from warploom.kernels.spec import KernelSpec
 
-# The first warpgroup has a role for each warp, the second corrects, the next weigh, and the last may convert.
-_MULTIPLY_WARP, _LOAD_WARP, _SCHEDULE_WARP, _STORE_WARP = range(4)
-# For each number of warpgroups: the registers of those that serve, correct and weigh.
+# The first warpgroup has a role for each warp. Then come correction, softmax and any converters.
+_MMA_WARP, _LOAD_WARP, _SCHEDULE_WARP, _EPILOGUE_WARP = range(4)
+# For each number of warpgroups: the registers of the first, of correction, and of softmax.
 _REGISTERS = {3: (96, 128, 240), 4: (56, 72, 192)}
 _SLOTS = 2
 _SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
@@ -57,11 +58,10 @@ _SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
-        self.spec, config = spec, spec.config
+        self.spec, self.tiling, config = spec, Tiling.of(spec), spec.config
         self.inputs = self.q, self.k, self.v = InputShapes.of(spec)
-        self.out = TileShape(LANES, *[tma.panel_width(spec.v_dim)] * 2)
         self.halves = self.q.rows // LANES
-        self.head = max(config.tile_k - CHUNK, CHUNK)  # keys that meet V while the last are still weighed
+        self.early_keys = max(config.tile_k - CHUNK, CHUNK)  # meet V while the softmax is still at the rest
         self.depth = _SLOTS // self.halves  # slots for each half
         self.first_converter, self.converters = (2 + self.halves) * tmem.WARPS, tmem.WARPS * spec.widens_v
         self.warps = self.first_converter + self.converters
@@ -76,44 +76,36 @@ class Shapes(Record):
 class Pipeline(Record):
     """What the roles share."""
 
-    def __init__(self, shapes: Shapes, tensors: Tensors, options: Options, work: Work) -> None:
-        self.spec, self.shapes, self.tensors, self.options = shapes.spec, shapes, tensors, options
-        spec, smem, dtype = self.spec, SmemAllocator(), element_type(self.spec)
-        q = tma.allocate(smem, dtype, shapes.q.size)
-        self.staging = None if spec.serving else tma.allocate(smem, dtype, 2 * shapes.out.size)
-        self.inputs = Inputs(smem, spec, shapes.inputs, tensors.sources, q, 1, shapes.converters)
+    def __init__(self, shapes: Shapes, sources: Sources, outputs: Outputs, work: Work) -> None:
+        self.spec, self.shapes, self.options = shapes.spec, shapes, work.options
+        self.sources, self.outputs = sources, outputs
+        spec, smem = self.spec, SmemAllocator()
+        q = tma.allocate(smem, element_type(spec), shapes.q.size)
+        self.inputs = Inputs(smem, spec, shapes.inputs, sources, q, 1, shapes.converters)
         self.q, self.k, self.v = self.inputs.operands
+        self.epilogue = (DirectEpilogue if spec.serving else TmaEpilogue)(smem, spec, outputs)
         self.cluster = cluster = Cluster(spec)
         self.first_row = cluster.rank * shapes.q.rows
-        cluster.share(self.q, rows=shapes.q.rows)
-        cluster.share(self.k, rows=shapes.k.rows)
-        cluster.share(self.v, columns=shapes.v.columns)
-        self.panels = Channel(smem, 2, consumer_warps=1, producer_warps=tmem.WARPS)
-        # A slot is released once the head of P is in it and O is corrected. Then comes the tail of P.
+        cluster.split_rows(self.q)
+        cluster.split_rows(self.k)
+        cluster.split_columns(self.v)
+        self.channels = [*self.inputs.channels, *self.epilogue.channels]
+        # A slot is released once the early keys' P is in it and O is corrected. Then comes the rest of P.
         self.scores = cluster.from_mmas(smem, shapes.depth, 2 * tmem.WARPS, copies=shapes.halves)
-        self.tails = cluster.to_mmas(smem, shapes.depth, tmem.WARPS, copies=shapes.halves)
-        self.outputs = cluster.from_mmas(smem, 1, consumer_warps=0, copies=shapes.halves)
+        self.late_weights = cluster.to_mmas(smem, shapes.depth, tmem.WARPS, copies=shapes.halves)
+        self.out = cluster.from_mmas(smem, 1, consumer_warps=0, copies=shapes.halves)
         self.factors = Channel(smem, 1, tmem.WARPS, tmem.WARPS, copies=shapes.halves)
         self.row_factors = smem.allocate_tensor(Float32, cute.make_layout((LANES, shapes.halves)))
         self.drained = cluster.from_mmas(smem, 1, consumer_warps=0)
-        self.tiles = cluster.scheduler(
-            smem, work, shapes.warps - 1 - spec.serving
-        )  # serving needs no store warp
+        self.tiles = cluster.scheduler(smem, shapes.tiling, work, shapes.warps - 2 + self.epilogue.warps)
         self.memory = tmem.Allocation(smem, cluster)
-        self.channels = (
-            *self.inputs.channels,
-            self.panels,
-            self.scores,
-            self.tails,
-            self.outputs,
-            self.factors,
-        )
+        self.channels += [self.scores, self.late_weights, self.out, self.factors, self.drained, self.tiles]
 
     def each_half(self, channel: Channel) -> list[Channel]:
         return [channel.fork(half) for half in range(self.shapes.halves)]
 
 
-class Multiplier(Record):
+class MmaWarp(Record):
     """The MMAs of one half alternate with the other's. The scores run `depth` blocks ahead of the output."""
 
     def __init__(self, pipe: Pipeline) -> None:
@@ -121,19 +113,19 @@ class Multiplier(Record):
         self.q, self.k = (Operand.of(x.buffer, x.shape) for x in (pipe.q, pipe.k))
         self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=True)
         self.scores, self.weights = pipe.each_half(pipe.scores), pipe.each_half(pipe.scores)
-        self.tails, self.outputs = pipe.each_half(pipe.tails), pipe.each_half(pipe.outputs)
+        self.late_weights, self.out = pipe.each_half(pipe.late_weights), pipe.each_half(pipe.out)
 
     @cute.jit
     def run(self) -> None:
         pipe, shapes = self.pipe, self.pipe.shapes
         tile = pipe.tiles.next()
         while tile.exists:
-            count = key_blocks(pipe.spec, pipe.options, tile).count
+            count = pipe.tiles.walk(tile).count
             pipe.q.wait()
             if count == 0:
                 mma.release(pipe.q)
             for step in cutlass.range(-shapes.depth, count, unroll=1):
-                self.issuer.begin_turn(step + shapes.depth)
+                self.issuer.begin_step(step + shapes.depth)
                 for half in cutlass.range_constexpr(shapes.halves):
                     if step >= 0:
                         self.add_values(half, first=step == 0)
@@ -161,73 +153,73 @@ class Multiplier(Record):
         mma.reclaim(slot)
         weights = mma.InTensorMemory(shapes.scores_column(half, slot.stage), run=shapes.v.rows)
         add = partial(self.issuer.multiply, shapes.out_column(half), weights, self.v.stage(pipe.v.stage))
-        add(accumulate=~first, depth=range(shapes.head))
-        tmem.wait(self.tails[half])
-        self.tails[half].advance()
-        add(accumulate=True, depth=range(shapes.head, shapes.v.rows))
+        add(accumulate=~first, depth=range(shapes.early_keys))
+        tmem.wait(self.late_weights[half])
+        self.late_weights[half].advance()
+        add(accumulate=True, depth=range(shapes.early_keys, shapes.v.rows))
         slot.advance()
-        mma.publish(self.outputs[half])
+        mma.publish(self.out[half])
         if half == shapes.halves - 1:
             mma.release(pipe.v)
 
 
-def multiply(pipe: Pipeline) -> None:
-    Multiplier(pipe).run()
+def issue_mmas(pipe: Pipeline) -> None:
+    MmaWarp(pipe).run()
 
 
 def relay(pipe: Pipeline) -> None:
-    load_forward(pipe.tiles, pipe.options, None, *map(Relay, pipe.inputs.loaded))
+    load_forward(pipe.tiles, None, *map(Relay, pipe.inputs.loaded))
 
 
-class Weigher(Record):
-    """The softmax of one half."""
+class SoftmaxWarps(Record):
+    """Those of one half."""
 
     def __init__(self, pipe: Pipeline, half: Int32) -> None:
         self.pipe, self.half, self.lanes = pipe, half, pipe.memory.own_lanes()
-        self.slot, self.tail, self.factors = (
-            each.fork(half) for each in (pipe.scores, pipe.tails, pipe.factors)
+        self.slot, self.late_weights, self.factors = (
+            each.fork(half) for each in (pipe.scores, pipe.late_weights, pipe.factors)
         )
-        self.scores = tmem.row(pipe.shapes.v.rows, pipe.first_row + half * LANES).packed(pipe.spec.pack)
+        self.scores = tmem.row(pipe.shapes.v.rows, pipe.first_row + half * LANES).pack_gqa(pipe.spec.pack)
 
     @cute.jit
     def run(self) -> None:
         pipe = self.pipe
         tile = pipe.tiles.next()
         while tile.exists:
-            self.weigh_tile(tile)
+            self.run_tile(tile)
             tile = pipe.tiles.next()
 
-    @cute.jit
-    def weigh_tile(self, tile: Tile) -> None:
-        pipe, blocks = self.pipe, key_blocks(self.pipe.spec, self.pipe.options, tile)
-        softmax = make_softmax(logits_of(pipe.spec, pipe.options, pipe.tensors, tile), 1, _SLACK)
-        slope = softmax.logits.slopes(tile.sequence, tile.head, self.scores)
-        for step in cutlass.range(blocks.edges, unroll=1):
-            self.step(tile, softmax, slope, blocks.edges_first(step), masked=True)
-        for step in cutlass.range(blocks.edges, blocks.count, unroll=1):
-            self.step(tile, softmax, slope, blocks.edges_first(step), masked=False)
-        self.send(ResultRow(pipe.spec, pipe.tensors, tile, self.scores, 0).finish(softmax, pipe.options))
+    def run_tile(self, tile: Tile) -> None:
+        pipe, walk = self.pipe, self.pipe.tiles.walk(tile)
+        softmax = make_softmax(pipe.sources.chain(pipe.spec, pipe.options, tile), 1, _SLACK)
+        walk.visit(
+            partial(self.step, walk, softmax.chain.at(tile, tile.head, self.scores.head_offsets), softmax)
+        )
+        row = ResultRow(pipe.spec, pipe.outputs, tile, self.scores, 0)
+        self.send(row.finish(softmax, pipe.options, pipe.sources.descales))
 
-    def step(self, tile: Tile, softmax: OnlineSoftmax, slope: Slope, block: Int32, masked: bool) -> None:
-        spec, scores, first_key = self.pipe.spec, self.scores, block * self.scores.width
+    def step(
+        self, walk: ForwardWalk, chain: HeadChain, softmax: OnlineSoftmax, block: Int32, masked: bool
+    ) -> None:
+        spec, scores, first_key = self.pipe.spec, self.scores, walk.first_column(block)
         address = self.lanes + self.pipe.shapes.scores_column(self.half, self.slot.stage)
         tmem.wait(self.slot)
         tmem.load(address, scores)
-        softmax.logits.transform(scores, slope, tile.corner_distance(spec, first_key))
+        chain.apply(scores, first_key)
         if masked:
-            apply_mask(scores, tile.band(spec, self.pipe.options), tile.first_row, first_key)
+            walk.mask(scores, block)
         softmax.raise_maximum(scores, first_key)
-        self.send(softmax.decay[0])
+        self.send(softmax.correction[0])
         for index, first in enumerate(range(0, scores.width, CHUNK)):
             softmax.exponentiate(scores, range(first, first + CHUNK))
             weights = tmem.rounded(tmem.chunk(scores.values, index), weight_type(spec))
             tmem.store(address + first * itemsize(weights.element_type) // 4, weights)
-            if first + CHUNK == self.pipe.shapes.head:
+            if first + CHUNK == self.pipe.shapes.early_keys:
                 tmem.finish_stores()
                 tmem.release(self.slot)
         tmem.finish_stores()
         tmem.before_signal()
-        self.tail.publish()
+        self.late_weights.publish()
         softmax.add_up(scores)
 
     def send(self, factor: Float32) -> None:
@@ -237,22 +229,19 @@ class Weigher(Record):
         self.factors.publish()
 
 
-class Corrector(Record):
-    """Rescales O while the softmax goes on, and at the end normalises it."""
+class CorrectionWarps(Record):
+    """They rescale O while the softmax goes on, and at the end normalise it for the epilogue."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self.pipe, self.lanes = pipe, pipe.memory.own_lanes()
-        self.slots, self.outputs, self.factors = map(
-            pipe.each_half, (pipe.scores, pipe.outputs, pipe.factors)
-        )
-        self.stager = None if pipe.spec.serving else mma.Stager(pipe.staging, pipe.shapes.out)
+        self.pipe, self.lanes, self.stager = pipe, pipe.memory.own_lanes(), pipe.epilogue.stager()
+        self.slots, self.out, self.factors = map(pipe.each_half, (pipe.scores, pipe.out, pipe.factors))
 
     @cute.jit
     def run(self) -> None:
         pipe = self.pipe
         tile = pipe.tiles.next()
         while tile.exists:
-            count = key_blocks(pipe.spec, pipe.options, tile).count
+            count = pipe.tiles.walk(tile).count
             for step in cutlass.range(count, unroll=1):
                 for half in cutlass.range_constexpr(pipe.shapes.halves):
                     self.correct(half, has_output=step > 0)
@@ -264,129 +253,82 @@ class Corrector(Record):
 
     @cute.jit
     def correct(self, half: Constexpr, has_output: Any) -> None:
-        decay = self.receive(half, has_output)
-        if has_output & cute.arch.vote_any_sync(decay != 1.0):
+        correction = self.receive(half, has_output)
+        if has_output & cute.arch.vote_any_sync(correction != 1.0):
             for first in cutlass.range(0, self.pipe.spec.v_dim, CHUNK, unroll=1):
-                values = self.scaled(half, first, decay).values
+                values = self.scaled(half, correction, first)
                 tmem.finish_loads()
                 tmem.store(self.lanes + self.pipe.shapes.out_column(half) + first, values)
             tmem.finish_stores()
         tmem.release(self.slots[half])
 
-    @cute.jit
-    def finish(self, tile: Tile, half: Constexpr, has_output: Any) -> None:
+    def finish(self, tile: Tile, half: int, has_output: Any) -> None:
         pipe, factor = self.pipe, self.receive(half, has_output)
-        row = ResultRow(
-            pipe.spec,
-            pipe.tensors,
-            tile,
-            tmem.row(CHUNK, pipe.first_row + half * LANES).packed(pipe.spec.pack),
-            0,
-        )
-        unused = ~(has_output & row.used)
-        if cutlass.const_expr(pipe.spec.serving):
-            for column in cutlass.range(0, pipe.spec.v_dim, CHUNK, unroll=1):
-                values = self.scaled(half, column, factor).values
-                clear_if(unused, values)
-                row.store(values, column, VECTOR)
-                cute.arch.sync_warp()  # the next load needs all lanes
-        for part in cutlass.range_constexpr(len(pipe.tensors.outputs)):
-            for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
-                self.stage_panel(half, part, column, factor, unused)
-
-    def stage_panel(self, half: int, part: int, column: Int32, factor: Float32, unused: Any) -> None:
-        pipe = self.pipe
-        pipe.panels.acquire()
-        for first in range(0, pipe.shapes.out.columns, CHUNK):
-            values = self.scaled(half, column + first, factor).values
-            clear_if(unused, values)
-            self.stager.write(output_part(values, element_type(pipe.spec), part), first, pipe.panels.stage)
-        cute.arch.fence_view_async_shared()
-        pipe.panels.publish()
+        like = tmem.row(CHUNK, pipe.first_row + half * LANES).pack_gqa(pipe.spec.pack)
+        row = ResultRow(pipe.spec, pipe.outputs, tile, like, 0)
+        pipe.epilogue.store(self.stager, row, partial(self.finished, half, factor, ~(has_output & row.used)))
 
     @cute.jit
     def receive(self, half: Constexpr, has_output: Any) -> Float32:
         """Wait for the row's next factor, and for the O that it applies to."""
-        factors, outputs = self.factors[half], self.outputs[half]
+        factors, out = self.factors[half], self.out[half]
         factors.wait()
         factor = self.pipe.row_factors[tmem.own_lane(), half]
         factors.release(after_loads=True)
         if has_output:
-            tmem.wait(outputs)
-            outputs.advance()
+            tmem.wait(out)
+            out.advance()
         return factor
 
-    def scaled(self, half: int, first_column: Int32, factor: Float32) -> Fragment:
-        values = tmem.row(CHUNK)
-        tmem.start_load(self.lanes + self.pipe.shapes.out_column(half) + first_column, values)
-        for at in values.pair_positions():
-            values.set_pair(*at, Pairs(packed=True).multiply(values.pair(*at), both(factor)))
+    def scaled(self, half: int, factor: Float32, first_column: Int32) -> cute.Tensor:
+        chunk = tmem.row(CHUNK)
+        tmem.start_load(self.lanes + self.pipe.shapes.out_column(half) + first_column, chunk)
+        for at in chunk.pair_positions():
+            chunk.set_pair(*at, F32x2(native=True).multiply(chunk.pair(*at), both(factor)))
+        return chunk.values
+
+    def finished(self, half: int, factor: Float32, unused: Any, first_column: Int32) -> cute.Tensor:
+        values = self.scaled(half, factor, first_column)
+        clear_if(unused, values)
         return values
 
 
-@cute.jit
-def store(pipe: Pipeline) -> None:
-    tile = pipe.tiles.next()
-    while tile.exists:
-        for half in cutlass.range(pipe.shapes.halves, unroll=1):
-            for part in cutlass.range_constexpr(len(pipe.tensors.outputs)):
-                for column in cutlass.range(0, pipe.spec.v_dim, pipe.shapes.out.columns, unroll=1):
-                    store_panel(
-                        pipe, part, tile.result_place(pipe.first_row + half * LANES)._replace(column=column)
-                    )
-        tile = pipe.tiles.next()
-
-
-def store_panel(pipe: Pipeline, part: int, place: tma.Place) -> None:
-    shape = pipe.shapes.out
-    pipe.panels.wait()
-    panel = shape.at(pipe.staging, stages=2)[None, None, pipe.panels.stage]
-    tma.send_slab(pipe.tensors.outputs[part], panel, shape.panel, place, pipe.spec.ragged)
-    tma.wait_for_slabs()
-    pipe.panels.release()
-
-
 @cute.kernel
-def forward(shapes: Constexpr, tensors: Tensors, options: Options, work: Work) -> None:
-    pipe, warp = Pipeline(shapes, tensors, options, work), warp_index()
+def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -> None:
+    pipe, warp = Pipeline(shapes, sources, outputs, work), warp_index()
     pipe.cluster.meet()  # a pair allocates together, so both must have started
-    if warp == _MULTIPLY_WARP:
+    if warp == _MMA_WARP:
         pipe.memory.allocate()
-    pipe.cluster.initialise(*pipe.channels, pipe.drained, pipe.tiles)
-    serve_registers, correct_registers, weigh_registers = _REGISTERS[shapes.warps // tmem.WARPS]
+    pipe.cluster.initialise(*pipe.channels)
+    first_registers, correction_registers, softmax_registers = _REGISTERS[shapes.warps // tmem.WARPS]
     if warp < tmem.WARPS:
-        cute.arch.setmaxregister_decrease(serve_registers)
-        if warp == _MULTIPLY_WARP:
-            pipe.cluster.lead_or_relay(partial(multiply, pipe), partial(relay, pipe))
+        cute.arch.setmaxregister_decrease(first_registers)
+        if warp == _MMA_WARP:
+            pipe.cluster.lead_or_relay(partial(issue_mmas, pipe), partial(relay, pipe))
             pipe.drained.wait()  # so that no MMA or commit outlives the CTA
         elif warp == _LOAD_WARP:
-            load_forward(pipe.tiles, options, tensors.serving, *pipe.inputs.loaded)
+            load_forward(pipe.tiles, sources.descales, *pipe.inputs.loaded)
         elif warp == _SCHEDULE_WARP:
             pipe.tiles.run()
         else:
-            if cutlass.const_expr(not pipe.spec.serving):
-                store(pipe)
+            pipe.epilogue.run(pipe.tiles, pipe.first_row, shapes.halves)
     elif warp < 2 * tmem.WARPS:
-        cute.arch.setmaxregister_decrease(correct_registers)
-        Corrector(pipe).run()
+        cute.arch.setmaxregister_decrease(correction_registers)
+        CorrectionWarps(pipe).run()
     elif warp < shapes.first_converter:
-        cute.arch.setmaxregister_increase(weigh_registers)
-        Weigher(pipe, quotient(warp, tmem.WARPS) - 2).run()
+        cute.arch.setmaxregister_increase(softmax_registers)
+        SoftmaxWarps(pipe, quotient(warp, tmem.WARPS) - 2).run()
     else:
         if cutlass.const_expr(shapes.converters > 0):
-            pipe.inputs.convert(pipe.tiles, options, warp - shapes.first_converter)
-    pipe.memory.free(owner=warp == _MULTIPLY_WARP)
+            pipe.inputs.convert(pipe.tiles, warp - shapes.first_converter)
+    pipe.memory.free(owner=warp == _MMA_WARP)
 
 
-def launch(spec: KernelSpec, call: Call, plan: cute.Tensor | None, stream: CUstream) -> None:
-    shapes, work = Shapes(spec), Work.of(spec, call, plan)
-    plan_forward(spec, call, plan, stream)
-    forward(shapes, Tensors.of(spec, call, shapes.inputs, shapes.out), call.options, work).launch(
-        grid=work.grid(spec, call.sm_count),
-        block=[shapes.warps * WARP_SIZE, 1, 1],
-        **launch_shape(spec),
-        min_blocks_per_mp=1,
-        stream=stream,
-        use_pdl=not spec.static_schedule,
+def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
+    shapes = Shapes(spec)
+    launch_planner(shapes.tiling, call, call.plan, stream)
+    work, outputs = Work.of(shapes.tiling, call, call.plan), Outputs.of(call, panel_shape(spec))
+    forward(shapes, Sources.of(spec, call, shapes.inputs), outputs, work).launch(
+        **work.launch_options(shapes.tiling, call.sm_count, shapes.warps * WARP_SIZE), stream=stream
     )
     combine_splits(spec, call, stream)

@@ -43,8 +43,8 @@ class Issuer(Record):
     def __init__(self, base: Int32, ctas: int) -> None:
         self._base, self._ctas, self._zero = base, ctas, variables(Int32, 1, 0)
 
-    def begin_turn(self, number: Int32) -> None:
-        """Make every address seem to depend on the turn, whose number is in [0, 2^31).
+    def begin_step(self, number: Int32) -> None:
+        """Make every address seem to depend on the step, whose number is in [0, 2^31).
 
         Otherwise ptxas hoists each MMA's descriptors out of the loop, and spills them.
         """
@@ -67,9 +67,9 @@ class Issuer(Record):
             ".reg .pred keep; .reg .b64 a, b; .reg .b32 low, high;",
             "setp.ne.b32 keep, {$r3}, 0;",
         ]
-        for step, find_b in enumerate(b.walk("b", " {$r2}", _DESCRIPTOR_VERSION)):
+        for step, find_b in enumerate(b.descriptors("b", " {$r2}", _DESCRIPTOR_VERSION)):
             if isinstance(a, Operand):
-                lines.append(a.walk("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
+                lines.append(a.descriptors("a", " {$r1}", _DESCRIPTOR_VERSION)[step])
             source = "a" if isinstance(a, Operand) else f"[{{$r1}}+{a.offset(step, b.shape)}]"
             operands = f"[{{$r0}}], {source}, b, {descriptor:#x}, {1 if step else 'keep'}"
             lines.append(find_b)

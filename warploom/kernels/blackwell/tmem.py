@@ -4,6 +4,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, cute
 
+from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.kernels.blackwell.cluster import Cluster
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.fragment import Fragment
@@ -16,7 +17,6 @@ from warploom.kernels.common.tracing import (
     thread_index,
     warp_index,
 )
-from warploom.kernels.tuning import TENSOR_COLUMNS
 
 LANES = 128
 WARPS = LANES // WARP_SIZE  # in a warpgroup

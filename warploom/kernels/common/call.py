@@ -1,31 +1,66 @@
-"""The run-time arguments of an attention call, as launchers and kernels see them."""
+"""The run-time arguments of an attention call, as launchers and kernels see them. `abi.py` lists them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, Int32, Int64, cute
 
+from warploom.kernels import abi
 from warploom.kernels.common.tracing import least, select
 from warploom.kernels.spec import FP8, KernelSpec
 
 VECTOR_BYTES = 16
 VECTOR = VECTOR_BYTES // 2  # of 16-bit elements
-_TYPES = {"bfloat16": BFloat16, "float16": Float16, FP8: Float8E4M3FN}
+TYPES = {"bfloat16": BFloat16, "float16": Float16, FP8: Float8E4M3FN, "float32": Float32, "int32": Int32}
+
+
+class Options(abi.record("options")):  # type: ignore[misc]
+    """What the scores and the mask depend on."""
+
+
+class Serving(abi.record("serving")):  # type: ignore[misc]
+    """Pages, FP8 descales, and the results of split keys."""
+
+
+class Gradients(abi.record("gradients")):  # type: ignore[misc]
+    """What only the backward reads and writes."""
+
+
+class Scratch(abi.record("scratch")):  # type: ignore[misc]
+    """The backward's. Each tensor is (query heads, blocks, ...)."""
+
+
+_RECORDS = {"options": Options, "serving": Serving, "gradients": Gradients, "scratch": Scratch}
+
+
+class Call(abi.record("call", *_RECORDS)):  # type: ignore[misc]
+    """Operands are viewed `by_rows`. What a kernel does not take is None."""
+
+
+def unpack(spec: KernelSpec, values: Sequence[Any]) -> Call:
+    """From the entry point's flat arguments."""
+    named = {
+        each.name: by_rows(value) if isinstance(each.type, abi.Operand) and value is not None else value
+        for each, value in zip(abi.arguments(spec), values, strict=True)
+    }
+
+    def fill(record: Any) -> Any:
+        fields = {name: named[name] for name in record._fields if name in named}
+        return record(**fields) if fields else None
+
+    return fill(Call)._replace(**{name: fill(record) for name, record in _RECORDS.items()})
 
 
 def element_type(spec: KernelSpec) -> Any:
-    return _TYPES[spec.dtype]
+    return TYPES[spec.dtype]
 
 
 def cache_type(spec: KernelSpec) -> Any:
-    return _TYPES[FP8 if spec.fp8_cache else spec.dtype]
+    return TYPES[spec.cache_dtype]
 
 
 def weight_type(spec: KernelSpec) -> Any:
-    return _TYPES[spec.weights_dtype]
-
-
-def out_type(spec: KernelSpec) -> Any:
-    return BFloat16 if spec.dtype == FP8 else element_type(spec)
+    return TYPES[spec.weights_dtype]
 
 
 def itemsize(dtype: Any) -> int:
@@ -50,47 +85,10 @@ def batch_entry(batch_extent: Int32, sequence: Int32) -> Int32:
     return least(sequence, batch_extent - 1)
 
 
-class Lengths(NamedTuple):
-    """Both are None in a dense kernel. In a ragged one, an empty tensor stands for an absent one."""
-
-    offsets: cute.Tensor | None
-    used: cute.Tensor | None
-
-
-class Options(NamedTuple):
-    scale: Float32
-    softcap: Float32
-    left: Int32  # an unbounded side is wide enough to hide nothing
-    right: Int32
-    slopes: cute.Tensor | None  # (batch, heads)
-    sinks: cute.Tensor  # (heads,), or empty
-
-
-class Serving(NamedTuple):
-    page_table: (
-        cute.Tensor | None
-    )  # (batch, pages). Then k and v have a page in each entry of their batch axis.
-    q_descale: cute.Tensor | None  # if the cache is FP8: (batch, key heads), or empty for 1
-    k_descale: cute.Tensor | None
-    v_descale: cute.Tensor | None
-    splits: Int32
-    partial_out: cute.Tensor  # fp32 (splits, batch, length, heads, dim). Unused if there is one split.
-    partial_lse: cute.Tensor  # (splits, batch, heads, length)
-
-
-class Call(NamedTuple):
-    """q, k, v and out are viewed `by_rows`. The LSE is (batch, heads, length)."""
-
-    q: cute.Tensor
-    k: cute.Tensor
-    v: cute.Tensor
-    out: cute.Tensor
-    lse: cute.Tensor
-    q_lengths: Lengths
-    k_lengths: Lengths
-    options: Options
-    batch: Int32
-    sm_count: Int32
-    residual: cute.Tensor | None  # if precise: what rounding took from out, viewed like it
-    row_state: cute.Tensor | None  # if precise: (ROW_STATE, batch, heads, length)
-    serving: Serving | None
+@cute.jit
+def optional(tensor: cute.Tensor, at: Any, default: Any) -> Any:
+    """An element of a tensor that is empty if the caller left it out."""
+    value = tensor.element_type(default)
+    if cute.size(tensor) > 0:
+        value = tensor[at]
+    return value

@@ -5,9 +5,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.common.call import Call, Serving
-from warploom.kernels.common.pairs import exp2
-from warploom.kernels.common.results import run_of, store_run
-from warploom.kernels.common.softmax import LN_2, LOG2_E, LOWEST
+from warploom.kernels.common.epilogue import run_of, store_run
+from warploom.kernels.common.f32x2 import exp2
+from warploom.kernels.common.scores import LOG2_E
+from warploom.kernels.common.softmax import LN_2, LOWEST
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
     ceil_quotient,
@@ -24,7 +25,7 @@ _THREADS = 4 * WARP_SIZE
 
 @cute.kernel
 def combine(runs: Constexpr, parts: Serving, out: cute.Tensor, lse: cute.Tensor) -> None:
-    """A thread has one run of columns. `runs` threads share a row, and each weighs its splits alike."""
+    """A thread has one run of columns. `runs` threads share a row, and each finds its splits' weights."""
     batch, heads, rows = lse.shape
     index = cute.arch.block_idx()[0] * (_THREADS // runs) + quotient(thread_index(), runs)
     column = (thread_index() & runs - 1) * _RUN

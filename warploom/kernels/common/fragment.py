@@ -1,4 +1,4 @@
-"""One thread's share of a tile of fp32 values, by rows and columns, whatever MMA made it."""
+"""One thread's part of a tile of fp32 values, by rows and columns, whatever MMA made it."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from warploom.kernels.common.tracing import Record, greatest, least, quotient
 
 
 class Fragment(Record):
-    """A thread holds runs of `run` adjacent columns. The `lanes` lanes that share its rows take turns."""
+    """A thread holds runs of `run` adjacent columns. The `lanes` lanes that share its rows alternate runs."""
 
     def __init__(
         self,
@@ -29,13 +29,21 @@ class Fragment(Record):
         self.run, self.lanes = run, lanes
         self.head_offsets: Sequence[Int32] = (0,) * self.height
 
-    def packed(self, pack: int) -> Self:
-        """The same values where `pack` heads take turns along the rows. Its rows count positions."""
+    def pack_gqa(self, pack: int) -> Self:
+        """The same values where the rows cycle through `pack` heads. Its rows count positions."""
         if pack == 1:
             return self
         twin, rows = copy.copy(self), [self.first_row + offset for offset in self.row_offsets]
         twin.first_row, twin.row_offsets = 0, [quotient(row, pack) for row in rows]
         twin.head_offsets = [row - quotient(row, pack) * pack for row in rows]
+        return twin
+
+    def clone(self) -> Self:
+        """The same values in registers of their own."""
+        twin = copy.copy(self)
+        twin.values = cute.make_rmem_tensor_like(self.values, Float32)
+        twin.values.store(self.values.load())
+        twin._grid = cute.make_tensor(twin.values.iterator, self._grid.layout)
         return twin
 
     def __getitem__(self, position: tuple[int, int]) -> Float32:

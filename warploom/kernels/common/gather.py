@@ -1,4 +1,4 @@
-"""Tiles whose rows are not adjacent in their tensor: the heads of a pack, and the pages of a cache."""
+"""Tiles whose rows are not adjacent in their tensor: a group's query heads (pack_gqa), and pages."""
 
 from typing import Any
 
@@ -11,21 +11,21 @@ from warploom.kernels.common.tma import Mapped, Place, Rider, Stream, TileShape
 from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient, variables
 
 
-def _packed_panel(shape: TileShape, pack: int) -> cute.Layout:
+def _pack_gqa_panel(shape: TileShape, pack: int) -> cute.Layout:
     """(positions, columns, heads)."""
     return cute.make_layout(
         (shape.rows // pack, shape.panel, pack), stride=(pack * shape.panel, 1, shape.panel)
     )
 
 
-def map_packed(q: cute.Tensor, shape: TileShape, pack: int) -> Mapped:
-    panel = _packed_panel(shape, pack)
+def map_pack_gqa(q: cute.Tensor, shape: TileShape, pack: int) -> Mapped:
+    panel = _pack_gqa_panel(shape, pack)
     layout = cute.make_composed_layout(shape.swizzle(), 0, panel)
     atom, coordinates = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), q, layout, panel.shape)
     return Mapped(atom, coordinates, q)
 
 
-class PackedStream(Stream):
+class PackGqaStream(Stream):
     """Queries of the heads that share a key head, so that its K and V are read once for them all."""
 
     def __init__(self, *arguments: Any, pack: int) -> None:
@@ -33,7 +33,7 @@ class PackedStream(Stream):
         self._pack = pack
 
     def copy(self, place: Place, rider: Rider | None, barrier: cute.Pointer) -> None:
-        shape, source, layout = self.shape, self.source, _packed_panel(self.shape, self._pack)
+        shape, source, layout = self.shape, self.source, _pack_gqa_panel(self.shape, self._pack)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(
                 barrier, cute.size(layout) * shape.panels * shape.itemsize

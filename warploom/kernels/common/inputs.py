@@ -8,14 +8,15 @@ from cutlass import Int32, cute
 
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, cache_type, element_type, itemsize, weight_type
-from warploom.kernels.common.convert import Converted, Transposed, Widened
-from warploom.kernels.common.gather import PackedStream, PagedStream, map_packed
+from warploom.kernels.common.fp8 import Converted, Descales, Transposed, Widened
+from warploom.kernels.common.gather import PackGqaStream, PagedStream, map_pack_gqa
 from warploom.kernels.common.mask import seen_rows
-from warploom.kernels.common.schedule import Scheduler, key_blocks
+from warploom.kernels.common.schedule import Scheduler
+from warploom.kernels.common.scores import ScoreChain
+from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import Record
-from warploom.kernels.spec import KernelSpec
-from warploom.kernels.tuning import CONVERTED_STAGES
+from warploom.kernels.spec import CONVERTED_STAGES, KernelSpec
 
 
 class InputShapes(NamedTuple):
@@ -39,15 +40,24 @@ class Sources(NamedTuple):
     k: Mapped
     v: Mapped
     page_table: cute.Tensor | None
+    descales: Descales | None
 
     @staticmethod
     def of(spec: KernelSpec, call: Call, shapes: InputShapes) -> "Sources":
-        q = map_packed(call.q, shapes.q, spec.pack) if spec.pack > 1 else Mapped.of(call.q, shapes.q)
+        q = map_pack_gqa(call.q, shapes.q, spec.pack) if spec.pack > 1 else Mapped.of(call.q, shapes.q)
         k, v = (
             Mapped.of_rows(x, box._replace(rows=spec.page_rows or box.rows), seen_rows(spec, call)[1])
             for x, box in ((call.k, shapes.k), (call.v, shapes.v))
         )
-        return Sources(q, k, v, call.serving.page_table if spec.serving else None)
+        serving = call.serving
+        descales = (
+            Descales(serving.q_descale, serving.k_descale, serving.v_descale) if spec.fp8_cache else None
+        )
+        return Sources(q, k, v, serving and serving.page_table, descales)
+
+    def chain(self, spec: KernelSpec, options: Options, tile: Tile) -> ScoreChain:
+        """For the tile's scores."""
+        return ScoreChain(spec, options if self.descales is None else self.descales.in_scale(options, tile))
 
 
 class Inputs(Record):
@@ -63,7 +73,6 @@ class Inputs(Record):
         consumers: int,
         converters: int,
     ) -> None:
-        self._spec = spec
         kinds = (
             Widened if spec.widens_k else None,
             Widened if spec.widens_v else Transposed if spec.transposes_v else None,
@@ -76,7 +85,7 @@ class Inputs(Record):
                 kinds, (element_type(spec), weight_type(spec)), shapes[1:], strict=True
             )
         ]
-        queries = partial(PackedStream, pack=spec.pack) if spec.pack > 1 else Stream
+        queries = partial(PackGqaStream, pack=spec.pack) if spec.pack > 1 else Stream
         keys = (
             partial(PagedStream, table=sources.page_table, box_rows=spec.page_rows)
             if spec.page_rows
@@ -95,11 +104,11 @@ class Inputs(Record):
         self.channels = [*self.loaded, *(each for each in self.operands if isinstance(each, Converted))]
 
     @cute.jit
-    def convert(self, tiles: Scheduler, options: Options, warp: Int32) -> None:
+    def convert(self, tiles: Scheduler, warp: Int32) -> None:
         """The converters' role. They take the tiles in the order of the loads."""
         tile = tiles.next()
         while tile.exists:
-            count = key_blocks(self._spec, options, tile).count
+            count = tiles.walk(tile).count
             for step in cutlass.range(count + 1, unroll=1):
                 if cutlass.const_expr(isinstance(self.operands[1], Converted)):
                     if step < count:

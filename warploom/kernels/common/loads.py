@@ -1,43 +1,40 @@
-"""The loading warp of each pass."""
+"""The producer warp of each pass, which loads by TMA."""
 
 from collections.abc import Sequence
 
 import cutlass
 from cutlass import Int32, cute
 
-from warploom.kernels.common.call import Options, Serving
-from warploom.kernels.common.gradients import Scratch, block_of
-from warploom.kernels.common.results import signed_scale
-from warploom.kernels.common.schedule import Scheduler, key_blocks, other_blocks, other_tile
+from warploom.kernels.common.fp8 import Descales
+from warploom.kernels.common.gradients import QueryBlocks, block_of
+from warploom.kernels.common.schedule import Scheduler
+from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Place, Rider, Stream
 from warploom.kernels.common.tracing import Record, at_caller, elements, variables
 
+_PLACE_FIELDS = Place._fields.index("column")
+
 
 @cute.jit
-def load_forward(
-    tiles: Scheduler, options: Options, serving: Serving | None, q: Stream, k: Stream, v: Stream
-) -> None:
+def load_forward(tiles: Scheduler, descales: Descales | None, q: Stream, k: Stream, v: Stream) -> None:
     """K runs one block ahead of V, as the MMAs do."""
     tile = tiles.next()
     while tile.exists:
-        blocks, width = key_blocks(tiles.spec, options, tile), tiles.spec.config.tile_k
-        keys = tile.other_place(tiles.spec, options, blocks.edges_first(0) * width, tile.other_head)
+        walk = tiles.walk(tile)
+        keys = walk.place(walk.block(0), tile.other_head)
         # K goes first: Q's one buffer is the last to come free.
-        if blocks.count > 0:
+        if walk.count > 0:
             k.load(keys)
-        if cutlass.const_expr(tiles.spec.fp8_cache):
-            if signed_scale(options, serving, tile) < 0:
-                q.load_negated(tile.own_place(tiles.spec, options))
+        if cutlass.const_expr(descales is not None):
+            if descales.signed_scale(tiles.work.options, tile) < 0:
+                q.load_negated(walk.tile_place())
             else:
-                q.load(tile.own_place(tiles.spec, options))
+                q.load(walk.tile_place())
         else:
-            q.load(tile.own_place(tiles.spec, options))
-        for step in cutlass.range(1, blocks.count + 1, unroll=1):
-            values, keys = (
-                keys,
-                tile.other_place(tiles.spec, options, blocks.edges_first(step) * width, tile.other_head),
-            )
-            if step < blocks.count:
+            q.load(walk.tile_place())
+        for step in cutlass.range(1, walk.count + 1, unroll=1):
+            values, keys = keys, walk.place(walk.block(step), tile.other_head)
+            if step < walk.count:
                 k.load(keys)
             v.load(values)
         tile = tiles.next()
@@ -47,15 +44,13 @@ class Lagging(Record):
     """A stream that loads each block a step late, so that its loader waits for buffers as they come free."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._owed = (
-            stream,
-            variables(Int32, 5, -1),
-        )  # a place, whose head is -1 if there is none
+        self._stream = stream
+        self._owed = variables(Int32, _PLACE_FIELDS, -1)  # a place, whose head is -1 if there is none
 
     @at_caller
     def load(self, place: Place, rider: None) -> None:
         self.catch_up()
-        for field in range(5):
+        for field in range(_PLACE_FIELDS):
             self._owed[field] = place[field]
 
     @cute.jit
@@ -65,42 +60,46 @@ class Lagging(Record):
         self._owed[1] = Int32(-1)
 
 
+class StatisticsRiders(Record):
+    """Sends each query block's statistics to `stages`, in shared memory."""
+
+    def __init__(self, blocks: QueryBlocks, stages: cute.Tensor) -> None:
+        self.blocks, self._stages = blocks, stages
+
+    def of(self, head: Int32, block: Int32) -> Rider:
+        layout = cute.make_layout(self._stages.shape[0])
+        return Rider(block_of(self.blocks.scratch.statistics, head, block, layout), self._stages)
+
+
 @cute.jit
 def load_backward(
     tiles: Scheduler,
-    options: Options,
-    scratch: Scratch,
     held: Sequence[Stream],
     sweeps: Sequence[Sequence[Stream]],
-    statistics: cute.Tensor | None,
+    riders: StatisticsRiders | None = None,
 ) -> None:
     """A tile loads `held` once, and each sweep's streams for each block. Statistics ride on the first."""
-    spec = tiles.spec
     tile = tiles.next()
     while tile.exists:
+        walk = tiles.walk(tile)
         for index in cutlass.range_constexpr(len(held)):
-            held[index].load(tile.own_place(tiles.spec, options))
-        blocks, first_block = other_blocks(spec, options, tile), scratch.first_block_of(spec, tile)
+            held[index].load(walk.tile_place())
+        first = _first_block(riders, tiles, tile)
         for index in cutlass.range_constexpr(len(sweeps)):
-            for head in cutlass.range(
-                tile.other_head, tile.other_head + tiles.work.other_heads(spec), unroll=1
-            ):
-                for step in cutlass.range(blocks.count, unroll=1):
-                    block = blocks.end - 1 - step
-                    rider = _statistics_rider(scratch, head, first_block + block, statistics)
-                    _load_each(
-                        sweeps[index], tile.other_place(spec, options, block * other_tile(spec), head), rider
-                    )
+            for head in cutlass.range(tile.other_head, tile.other_head + walk.heads, unroll=1):
+                for step in cutlass.range(walk.count, unroll=1):
+                    block = walk.block(step)
+                    _load_each(sweeps[index], walk.place(block, head), _rider(riders, head, first + block))
             _catch_up(sweeps[index])
         tile = tiles.next()
 
 
-def _statistics_rider(
-    scratch: Scratch, head: Int32, block: Int32, stages: cute.Tensor | None
-) -> Rider | None:
-    if stages is None:
-        return None
-    return Rider(block_of(scratch.statistics, head, block, cute.make_layout(stages.shape[0])), stages)
+def _first_block(riders: StatisticsRiders | None, tiles: Scheduler, tile: Tile) -> Int32:
+    return 0 if riders is None else riders.blocks.first(tiles.spec, tile.sequence, tile.other_start)
+
+
+def _rider(riders: StatisticsRiders | None, head: Int32, block: Int32) -> Rider | None:
+    return None if riders is None else riders.of(head, block)
 
 
 def _load_each(streams: Sequence[Stream], place: Place, rider: Rider | None) -> None:

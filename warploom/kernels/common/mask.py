@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 from cutlass import Float32, Int32, Uint32
 
-from warploom.kernels.common.call import Call
+from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.tracing import ceil_quotient, compute, greatest, least, quotient, select
 from warploom.kernels.spec import KernelSpec
@@ -29,14 +29,9 @@ class Blocks(NamedTuple):
     def edges(self) -> Integer:
         return self.count - (self.interior_end - self.interior_first)
 
-    def edges_first(self, step: Integer) -> Integer:
-        """An order with every edge before the interior: downwards, from the lower edge round to the top."""
-        block = self.interior_first - 1 - step
-        return select(block < self.first, block + self.count, block)
-
-    def share(self, index: Integer, shares: Integer) -> Self:
-        """One of `shares` runs of nearly equal length. It may be empty."""
-        first, end = (self.first + quotient(self.count * n, shares) for n in (index, index + 1))
+    def split(self, index: Integer, splits: Integer) -> Self:
+        """One of `splits` runs of nearly equal length. It may be empty."""
+        first, end = (self.first + quotient(self.count * n, splits) for n in (index, index + 1))
         low, high = (greatest(least(n, end), first) for n in (self.interior_first, self.interior_end))
         return type(self)(first, low, high, end)
 
@@ -50,11 +45,19 @@ class Band(NamedTuple):
     upper: Integer | None
 
     @classmethod
-    def of(cls, spec: KernelSpec, len_q: Integer, len_k: Integer, left: Integer, right: Integer) -> Self:
-        offset = diagonal_offset(spec, len_q, len_k)
+    def of(
+        cls, spec: KernelSpec, len_q: Integer, len_k: Integer, offset: Integer, left: Integer, right: Integer
+    ) -> Self:
+        """Query i stands at key `i + offset`."""
         if spec.mask == "window":
             return cls(len_q, len_k, offset - left, offset + right)
         return cls(len_q, len_k, None, offset if spec.mask == "causal" else None)
+
+    @classmethod
+    def of_lengths(cls, spec: KernelSpec, len_q: Integer, len_k: Integer, options: Options) -> Self:
+        return cls.of(
+            spec, len_q, len_k, len_k - len_q if spec.bottom_right else 0, options.left, options.right
+        )
 
     def transposed(self) -> Self:
         lower, upper = (None if bound is None else -bound for bound in (self.upper, self.lower))
@@ -83,10 +86,6 @@ class Band(NamedTuple):
         return Blocks(first, interior_first, greatest(interior_end, interior_first), end)
 
 
-def diagonal_offset(spec: KernelSpec, len_q: Integer, len_k: Integer) -> Integer:
-    return len_k - len_q if spec.bottom_right else 0
-
-
 def seen_columns(spec: KernelSpec, band: Band) -> tuple[Integer, Integer]:
     """The run of columns that some row sees. It reaches the corner that the diagonal passes through."""
     if spec.bottom_right:
@@ -98,7 +97,7 @@ def seen_rows(spec: KernelSpec, call: Call) -> tuple[Any, Any]:
     """Of a dense call: the queries that see a key, and the keys that a query sees. None is all of them."""
     if spec.ragged or spec.mask == "full":
         return None, None
-    band = Band.of(spec, call.q.shape[0], call.k.shape[0], call.options.left, call.options.right)
+    band = Band.of_lengths(spec, call.q.shape[0], call.k.shape[0], call.options)
     return seen_columns(spec, band.transposed()), seen_columns(spec, band)
 
 

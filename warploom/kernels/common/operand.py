@@ -36,10 +36,10 @@ class Operand(NamedTuple):
         return self._replace(start=self.start + index * (self.shape.size // self.shape.vector))
 
     def hoisted(self) -> "Operand":
-        """Hide where the descriptor came from, or ptxas would work it out again in every turn of a loop."""
+        """Hide where the descriptor came from, or ptxas would work it out again in each step of a loop."""
         return self._replace(start=cute.arch.make_warp_uniform(self.start))
 
-    def walk(self, name: str, start: str, version: int = 0) -> list[str]:
+    def descriptors(self, name: str, start: str, version: int = 0) -> list[str]:
         """For each MMA along K, PTX that leaves its descriptor in the register `name`.
 
         Stepping the low half in place is the one form that ptxas turns into a single instruction. It needs

@@ -1,8 +1,8 @@
-"""The planner: a one-CTA kernel that turns a ragged batch's lengths into a list of blocks.
+"""The planner: a one-CTA kernel that turns a ragged batch's lengths into a list of tiles.
 
-Attention tiles one side, its *own*: queries in the forward, keys in the backward. The plan has an entry
-for each block of that side, so that finding a tile takes one load and no search. Sequences whose *other*
-side is longest come first. Every row is in some block: rows that no sequence uses must be written too.
+The plan has an entry for each tile of a kernel's own side, so that finding one takes one load and no search.
+Sequences whose other side is longest come first. Every row is in some tile: rows that no sequence uses must
+be written too.
 
 A plan is rows of 8 ints. Row 0 holds the counter of claimed tiles and the number of entries.
 """
@@ -14,7 +14,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
-from warploom.kernels.common.call import Call, Lengths
+from warploom.kernels.common.call import Call
+from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tracing import (
     WARP_SIZE,
     Record,
@@ -28,19 +29,22 @@ from warploom.kernels.common.tracing import (
     variables,
     warp_index,
 )
-from warploom.kernels.spec import PLAN_ENTRY_INTS, KernelSpec
+from warploom.kernels.spec import PLAN_ENTRY_INTS
 
 _WARPS = 16
 _CLASSES = WARP_SIZE  # of cost, one for each power of two
 
 
 class Side(NamedTuple):
-    lengths: Lengths
+    """The tensors are None in a dense kernel. In a ragged one, an empty tensor stands for an absent one."""
+
+    offsets: cute.Tensor | None
+    used: cute.Tensor | None
     rows: Int32  # of the tensor, in each entry of its batch axis
 
 
 class Entry(NamedTuple):
-    """A sequence. All its blocks have the same entry."""
+    """A sequence. All its tiles have the same entry."""
 
     sequence: Int32
     first_entry: Int32
@@ -96,22 +100,22 @@ def _scan(value: Int32, combine: Any) -> Int32:
     return value
 
 
-class _Walker(Record):
-    """Walks one side's sequences, 32 at a time, and clamps bad lengths as the reference path does.
+class _Sequences(Record):
+    """Reads one side's sequences, 32 at a time, and clamps bad lengths as the reference path does.
 
     Ordinal 0 and ordinal `batch + 1` are the gaps before and after the sequences.
     """
 
     def __init__(self, side: Side, batch: Int32) -> None:
         self.side, self.batch = side, batch
-        self.packed = cute.size(side.lengths.offsets) > 0
+        self.varlen = cute.size(side.offsets) > 0
         self.reached = variables(Int32, 1, 0)  # the largest offset so far
 
     @cute.jit
     def raw_end(self, ordinal: Int32) -> Int32:
         end = self.side.rows
-        if self.packed & (ordinal <= self.batch):
-            end = greatest(least(self.side.lengths.offsets[ordinal], end), 0)
+        if self.varlen & (ordinal <= self.batch):
+            end = greatest(least(self.side.offsets[ordinal], end), 0)
         return end
 
     @cute.jit
@@ -119,23 +123,23 @@ class _Walker(Record):
         """The start, the used length and the span."""
         end = greatest(_scan(self.raw_end(ordinal), greatest), self.reached[0])
         before = cute.arch.shuffle_sync_up(end, 1, mask_and_clamp=0)
-        start = select(self.packed, select(cute.arch.lane_idx() == 0, self.reached[0], before), 0)
+        start = select(self.varlen, select(cute.arch.lane_idx() == 0, self.reached[0], before), 0)
         self.reached[0] = cute.arch.shuffle_sync(end, WARP_SIZE - 1)
         real = (ordinal >= 1) & (ordinal <= self.batch)
-        span = select(self.packed | real, end - start, 0)
+        span = select(self.varlen | real, end - start, 0)
         length = select(real, span, 0)
-        if real & (cute.size(self.side.lengths.used) > 0):
-            length = greatest(least(self.side.lengths.used[ordinal - 1], span), 0)
+        if real & (cute.size(self.side.used) > 0):
+            length = greatest(least(self.side.used[ordinal - 1], span), 0)
         return start, length, span
 
 
 class _Planner(Record):
-    """A counting sort. Each warp takes a run of sequences, and walks it once to count and once to place."""
+    """A counting sort. Each warp takes a run of sequences, and reads it once to count and once to place."""
 
     def __init__(self, own: Side, other: Side, batch: Int32, plan: Plan, tile: int) -> None:
         smem = SmemAllocator()
-        self.walkers, self.batch, self.plan, self.tile = (
-            (_Walker(own, batch), _Walker(other, batch)),
+        self.sides, self.batch, self.plan, self.tile = (
+            (_Sequences(own, batch), _Sequences(other, batch)),
             batch,
             plan,
             tile,
@@ -151,20 +155,20 @@ class _Planner(Record):
         for side in cutlass.range_constexpr(2):
             highest = Int32(0)
             for first in cutlass.range(self.first, self.end, WARP_SIZE, unroll=1):
-                highest = greatest(highest, self.walkers[side].raw_end(first + self.lane))
+                highest = greatest(highest, self.sides[side].raw_end(first + self.lane))
             highest = cute.arch.warp_redux_sync(highest, "max")
             if self.lane == 0:
                 self.highest[self.warp, side] = highest
 
     @cute.jit
-    def walk(self, place: Constexpr) -> None:
+    def read(self, place: Constexpr) -> None:
         for side in cutlass.range_constexpr(2):
             earlier = select(self.lane < self.warp, self.highest[self.lane & _WARPS - 1, side], 0)
-            self.walkers[side].reached[0] = cute.arch.warp_redux_sync(earlier, "max")
+            self.sides[side].reached[0] = cute.arch.warp_redux_sync(earlier, "max")
         for first in cutlass.range(self.first, self.end, WARP_SIZE, unroll=1):
             ordinal = first + self.lane
-            start, length, span = self.walkers[0].step(ordinal)
-            other_start, other_length, _ = self.walkers[1].step(ordinal)
+            start, length, span = self.sides[0].step(ordinal)
+            other_start, other_length, _ = self.sides[1].step(ordinal)
             blocks = ceil_quotient(span, self.tile)
             if blocks > 0:
                 cost_class = least(cute.arch.clz(select(length > 0, other_length, 0)), _CLASSES - 1)
@@ -183,7 +187,7 @@ class _Planner(Record):
             self.counts[self.lane] = Int32(0)
         self.find_highest_offsets()
         cute.arch.sync_threads()
-        self.walk(place=False)
+        self.read(place=False)
         cute.arch.sync_threads()
         if self.warp == 0:
             count = self.counts[self.lane]
@@ -192,7 +196,7 @@ class _Planner(Record):
             if self.lane == _CLASSES - 1:
                 self.plan.reset(end)
         cute.arch.sync_threads()
-        self.walk(place=True)
+        self.read(place=True)
 
 
 @cute.kernel
@@ -208,25 +212,21 @@ def reset_counter(ints: cute.Tensor) -> None:
         Plan(ints).reset(0)
 
 
-def launch_planner(
-    own: Side, other: Side, batch: Int32, ints: cute.Tensor, tile: int, stream: CUstream
-) -> None:
-    """A dense batch needs no entries, only the counter."""
-    if own.lengths.offsets is None:
+def launch_planner(tiling: Tiling, call: Call, ints: cute.Tensor | None, stream: CUstream) -> None:
+    """A dense batch needs no entries, only the counter, and a static schedule not even that."""
+    if tiling.is_static:
+        return
+    own, other = tiling.own_first(*_sides(call))
+    if own.offsets is None:
         reset_counter(ints).launch(grid=[1, 1, 1], block=[WARP_SIZE, 1, 1], stream=stream)
     else:
         threads = _WARPS * WARP_SIZE
-        plan_blocks(own, other, batch, ints, tile).launch(
+        plan_blocks(own, other, call.batch, ints, tiling.tile_rows).launch(
             grid=[1, 1, 1], block=[threads, 1, 1], stream=stream
         )
 
 
-def sides(call: Call) -> tuple[Side, Side]:
+def _sides(call: Call) -> tuple[Side, Side]:
     table = call.serving and call.serving.page_table
     keys = call.k.shape[0] if table is None else call.k.shape[0] * table.shape[1]
-    return Side(call.q_lengths, call.q.shape[0]), Side(call.k_lengths, keys)
-
-
-def plan_forward(spec: KernelSpec, call: Call, ints: cute.Tensor | None, stream: CUstream) -> None:
-    if not spec.static_schedule:
-        launch_planner(*sides(call), call.batch, ints, spec.positions, stream)
+    return Side(call.q_offsets, call.q_used, call.q.shape[0]), Side(call.k_offsets, call.k_used, keys)

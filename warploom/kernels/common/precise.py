@@ -9,12 +9,12 @@ from cutlass import Float32, Int32, cute
 
 from warploom.kernels.common.call import element_type
 from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.f32x2 import both, exp2
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.pairs import both, exp2
+from warploom.kernels.common.scores import ScoreChain
 from warploom.kernels.common.softmax import (
     FP8_SLACK,
     LOWEST,
-    Logits,
     OnlineSoftmax,
     combine_all,
     sink_logit,
@@ -33,12 +33,9 @@ class PreciseSoftmax(OnlineSoftmax):
     It also keeps which key that is, and the sum of the weights as they are rounded for the MMA.
     """
 
-    def __init__(self, logits: Logits, rows: int) -> None:
-        super().__init__(logits, rows)
+    def __init__(self, chain: ScoreChain, rows: int) -> None:
+        super().__init__(chain, rows)
         self.applied, self.top_key = variables(Float32, rows, 0.0), variables(Int32, rows, -1)
-
-    def _scaled(self, value: Float32) -> Float32:
-        return value if self.logits.factor is None else value * self.logits.factor
 
     def raise_maximum(self, scores: Fragment, first_key: Int32) -> None:
         for row in range(scores.height):
@@ -51,51 +48,51 @@ class PreciseSoftmax(OnlineSoftmax):
                 offset = select(value == top, scores.column_offset(column), offset)
             key = select(offset < 0, -1, first_key + scores.first_column + offset)
             self.top_key[row] = select(top > old, key, self.top_key[row])
-            self.decay[row], self.maximum[row] = exp2(self._scaled(old - top)), top
+            self.correction[row], self.maximum[row] = exp2(self.chain.logit(old - top)), top
 
     def exponentiate(self, scores: Fragment, columns: range) -> None:
-        pairs = self.logits.pairs
+        f32x2 = self.chain.f32x2
         for row in range(scores.height):
             for column in columns[::2]:
-                low, high = pairs.subtract(scores.pair(row, column), both(self.maximum[row]))
-                scores.set_pair(row, column, pairs.exp2((self._scaled(low), self._scaled(high))))
+                low, high = f32x2.subtract(scores.pair(row, column), both(self.maximum[row]))
+                scores.set_pair(row, column, f32x2.exp2((self.chain.logit(low), self.chain.logit(high))))
 
     def add_up(self, weights: Fragment) -> None:
         super().add_up(weights)
         for row in range(weights.height):
-            rounded = weights.row(row).load().to(element_type(self.logits.spec)).to(Float32)
+            rounded = weights.row(row).load().to(element_type(self.chain.spec)).to(Float32)
             added = combine_all([rounded[column] for column in range(weights.width)], operator.add)
-            self.applied[row] = cute.math.fma(self.applied[row], self.decay[row], added)
+            self.applied[row] = cute.math.fma(self.applied[row], self.correction[row], added)
 
     def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32, tuple[Any, ...]]:
         top_key = like.across_lanes(self.top_key[row], greatest)
-        maximum = select(top_key < 0, LOWEST, cute.arch.fmax(self._scaled(self.maximum[row]), LOWEST))
+        maximum = select(top_key < 0, LOWEST, cute.arch.fmax(self.chain.logit(self.maximum[row]), LOWEST))
         total, applied = (like.across_lanes(x[row], operator.add) for x in (self.total, self.applied))
-        decay, applied, _ = with_sink(applied, maximum, sink)
+        correction, applied, _ = with_sink(applied, maximum, sink)
         log_total = select(top_key < 0, math.inf, cute.math.log2(total, fastmath=True))
         state = self.maximum[row], log_total, top_key.bitcast(Float32)
-        return select(applied == 0.0, 0.0, decay / applied), with_sink(total, maximum, sink)[2], state
+        return select(applied == 0.0, 0.0, correction / applied), with_sink(total, maximum, sink)[2], state
 
 
 def split_with_sink(
-    logits: Logits, maximum: Float32, log_total: Float32, sink: Float32
+    chain: ScoreChain, maximum: Float32, log_total: Float32, sink: Float32
 ) -> tuple[Float32, Float32, Float32]:
     """From a row's state: the log of its sum with the sink in it, the sink's weight, and the keys' weight.
 
     Neither weight is taken as 1 less the other, which would leave nothing of a small one.
     """
-    log_odds = sink_logit(sink) - (maximum if logits.factor is None else maximum * logits.factor) - log_total
+    log_odds = sink_logit(sink) - chain.logit(maximum) - log_total
     odds = exp2(-cute.math.abs(log_odds))
     larger, leads = 1.0 / (1.0 + odds), log_odds > 0.0
     shift = log_total + cute.arch.fmax(log_odds, 0.0) + cute.math.log2(1.0 + odds, fastmath=True)
     return shift, select(leads, larger, odds * larger), select(leads, odds * larger, larger)
 
 
-def make_softmax(logits: Logits, rows: int, slack: float = 0.0) -> OnlineSoftmax:
-    if logits.spec.precise:
-        return PreciseSoftmax(logits, rows)
-    slack = min(slack, FP8_SLACK) if logits.spec.weights_dtype == FP8 else slack
-    return OnlineSoftmax(logits, rows, slack, logits.spec.config.polynomial)
+def make_softmax(chain: ScoreChain, rows: int, slack: float = 0.0) -> OnlineSoftmax:
+    if chain.spec.precise:
+        return PreciseSoftmax(chain, rows)
+    slack = min(slack, FP8_SLACK) if chain.spec.weights_dtype == FP8 else slack
+    return OnlineSoftmax(chain, rows, slack, chain.spec.config.polynomial)
 
 
 def output_part(values: cute.Tensor, dtype: Any, part: int) -> cute.Tensor:

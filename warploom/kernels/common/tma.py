@@ -11,7 +11,16 @@ from cutlass.cute.nvgpu import cpasync
 
 from warploom.kernels.common.call import VECTOR, VECTOR_BYTES, batch_entry
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, greatest, least, quotient, variables
+from warploom.kernels.common.tracing import (
+    WARP_SIZE,
+    Record,
+    at_caller,
+    greatest,
+    least,
+    quotient,
+    select,
+    variables,
+)
 
 _PATTERN_BYTES = 1024  # a swizzle repeats after at most this much
 _SIGN_BITS = {1: 0x80808080, 2: 0x80008000}  # in a word, by the size of an element
@@ -245,20 +254,17 @@ def _load_maybe_partial(stream: Stream, place: Place, rider: Any) -> None:
         stream.advance()
 
 
-def _zero_tails(stream: Stream, place: Place) -> None:
-    rows = stream.shape.rows
-    _zero_rows(stream, 0, greatest(least(place.skipped, rows), 0))
-    _zero_rows(stream, greatest(least(place.rows, rows), 0), rows)
-
-
 @cute.jit
-def _zero_rows(stream: Stream, first: Int32, end: Int32) -> None:
+def _zero_tails(stream: Stream, place: Place) -> None:
     """The swizzle keeps each 16 bytes in their row, so in a panel a run of rows is one span."""
     shape, zeros = stream.shape, variables(Int32, VECTOR_BYTES // 4, 0)
     per_row = shape.panel // shape.vector
     layout = cute.make_layout((cute.size(zeros), shape.rows * per_row, shape.panels, stream.stages))
     vectors = cute.make_tensor(cute.recast_ptr(stream.buffer, dtype=Int32), layout)
-    for vector in cutlass.range(first * per_row + cute.arch.lane_idx(), end * per_row, WARP_SIZE, unroll=1):
+    first = greatest(place.skipped, 0)
+    kept = greatest(least(place.rows, shape.rows) - first, 0)
+    for index in cutlass.range(cute.arch.lane_idx(), (shape.rows - kept) * per_row, WARP_SIZE, unroll=1):
+        vector = select(quotient(index, per_row) < first, index, index + kept * per_row)
         for panel in cutlass.range_constexpr(shape.panels):
             cute.autovec_copy(zeros, vectors[None, vector, panel, stream.stage])
 

@@ -94,7 +94,7 @@ def pin(values: cute.Tensor) -> None:
 
 
 def hoist(value: Int32) -> Int32:
-    """Keep a thread's value in a register. ptxas would work it out again in every turn of a loop."""
+    """Keep a thread's value in a register. ptxas would work it out again in each step of a loop."""
     return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
 
 

@@ -52,9 +52,9 @@ def multiply(
     lines = ["{", ".reg .b64 a, b;", ".reg .b32 low, high;", "wgmma.fence.sync.aligned;"]
     starts = [b.start, a.start] if isinstance(a, Operand) else [b.start]
     words = held if isinstance(a, Operand) else elements(cute.recast_tensor(a, Int32))
-    for step, find_b in enumerate(b.walk("b", f"${count}")):
+    for step, find_b in enumerate(b.descriptors("b", f"${count}")):
         if isinstance(a, Operand):
-            lines.append(a.walk("a", f"${count + 1}")[step])
+            lines.append(a.descriptors("a", f"${count + 1}")[step])
         in_registers = 4 * step < len(words)
         source = _registers(count + len(starts) + 4 * step, 4) if in_registers else "a"
         flags = [accumulate or step > 0, 1, 1]

@@ -15,7 +15,7 @@ _FP8_ORDER = 0, 1, 4, 5, 2, 3, 6, 7
 
 class Output(Record):
     def __init__(self, spec: KernelSpec, first_row: Int32) -> None:
-        self.sum = mma.accumulator(spec.v_dim, first_row).packed(spec.pack)
+        self.sum = mma.accumulator(spec.v_dim, first_row).pack_gqa(spec.pack)
         self._weights = cute.make_rmem_tensor(spec.config.tile_k // 2, weight_type(spec))
 
     def take_weights(self, scores: Fragment) -> None:

@@ -19,25 +19,29 @@ def both(value: Any) -> Pair:
     return Float32(value), Float32(value)
 
 
+def negated(pair: Pair) -> Pair:
+    return -pair[0], -pair[1]
+
+
 def exp2(x: Any) -> Any:
     return cute.math.exp2(x, fastmath=True)
 
 
-class Pairs(Record):
-    def __init__(self, packed: bool) -> None:
-        self._packed = packed
+class F32x2(Record):
+    def __init__(self, native: bool) -> None:
+        self._native = native
 
     def add(self, a: Pair, b: Pair) -> Pair:
-        return cute.arch.add_packed_f32x2(a, b) if self._packed else (a[0] + b[0], a[1] + b[1])
+        return cute.arch.add_packed_f32x2(a, b) if self._native else (a[0] + b[0], a[1] + b[1])
 
     def subtract(self, a: Pair, b: Pair) -> Pair:
-        return cute.arch.sub_packed_f32x2(a, b) if self._packed else (a[0] - b[0], a[1] - b[1])
+        return cute.arch.sub_packed_f32x2(a, b) if self._native else (a[0] - b[0], a[1] - b[1])
 
     def multiply(self, a: Pair, b: Pair) -> Pair:
-        return cute.arch.mul_packed_f32x2(a, b) if self._packed else (a[0] * b[0], a[1] * b[1])
+        return cute.arch.mul_packed_f32x2(a, b) if self._native else (a[0] * b[0], a[1] * b[1])
 
     def multiply_add(self, a: Pair, b: Pair, c: Pair) -> Pair:
-        if self._packed:
+        if self._native:
             return cute.arch.fma_packed_f32x2(a, b, c)
         return cute.math.fma(a[0], b[0], c[0]), cute.math.fma(a[1], b[1], c[1])
 

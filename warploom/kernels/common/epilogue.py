@@ -1,4 +1,4 @@
-"""The end of the forward: from the softmax's sums to the rows of the output and the LSE."""
+"""The forward's epilogue: from the softmax's sums to the rows of the output and the LSE."""
 
 import math
 from typing import NamedTuple
@@ -6,80 +6,63 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from warploom.kernels.common.call import Call, Options, Serving, batch_entry, itemsize
+from warploom.kernels.common.call import Call, Options, batch_entry, itemsize
+from warploom.kernels.common.fp8 import Descales
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.inputs import InputShapes, Sources
-from warploom.kernels.common.schedule import Tile
-from warploom.kernels.common.softmax import Logits, OnlineSoftmax, optional, sink_of
+from warploom.kernels.common.softmax import OnlineSoftmax, sink_of
+from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record, select
 from warploom.kernels.spec import KernelSpec
 
-_LEAST_SCALE = 1e-30  # as good as 0, but it leaves -inf as it is
 
+class Outputs(NamedTuple):
+    """A serving kernel's threads write their own rows. The others' go by TMA."""
 
-class Tensors(NamedTuple):
-    sources: Sources
-    outputs: tuple[Mapped, ...]  # for TMA: the output, and if precise its residual. Serving has neither.
-    out: cute.Tensor | None  # for serving, whose threads write their own rows
     lse: cute.Tensor
-    row_state: cute.Tensor | None
-    serving: Serving | None
+    row_state: cute.Tensor | None = None
+    maps: tuple[Mapped, ...] = ()  # of the output, and if precise its residual
+    out: cute.Tensor | None = None
+    partial_out: cute.Tensor | None = None  # fp32 (splits, batch, length, heads, dim), if the keys are split
+    partial_lse: cute.Tensor | None = None  # (splits, batch, heads, length)
 
     @staticmethod
-    def of(spec: KernelSpec, call: Call, inputs: InputShapes, out: TileShape) -> "Tensors":
-        sources = Sources.of(spec, call, inputs)
-        if spec.serving:
-            return Tensors(sources, (), call.out, call.lse, None, call.serving)
-        outputs = tuple(Mapped.of(x, out, store=True) for x in (call.out, call.residual) if x is not None)
-        return Tensors(sources, outputs, None, call.lse, call.row_state, None)
-
-
-def _descale(tensor: cute.Tensor, tile: Tile) -> Float32:
-    return optional(tensor, (tile.sequence, tile.other_head), 1.0)
-
-
-def signed_scale(options: Options, serving: Serving, tile: Tile) -> Float32:
-    """With an FP8 cache the host cannot know its sign. If it is negative, the loader negates Q."""
-    return options.scale * _descale(serving.q_descale, tile) * _descale(serving.k_descale, tile)
-
-
-def logits_of(spec: KernelSpec, options: Options, tensors: Tensors, tile: Tile) -> Logits:
-    if spec.fp8_cache:
-        size = cute.math.abs(signed_scale(options, tensors.serving, tile))
-        options = options._replace(scale=cute.arch.fmax(size, _LEAST_SCALE, nan=True))
-    return Logits(spec, options)
+    def of(call: Call, box: TileShape) -> "Outputs":
+        if (serving := call.serving) is not None:
+            return Outputs(call.lse, None, (), call.out, serving.partial_out, serving.partial_lse)
+        maps = tuple(Mapped.of(x, box, store=True) for x in (call.out, call.residual) if x is not None)
+        return Outputs(call.lse, call.row_state, maps)
 
 
 class ResultRow(Record):
     """Where one of a thread's rows goes."""
 
-    def __init__(self, spec: KernelSpec, tensors: Tensors, tile: Tile, like: Fragment, index: int) -> None:
-        self._spec, self._tensors, self._tile, self._like, self._index = spec, tensors, tile, like, index
+    def __init__(self, spec: KernelSpec, outputs: Outputs, tile: Tile, like: Fragment, index: int) -> None:
+        self._spec, self._outputs, self._tile, self._like, self._index = spec, outputs, tile, like, index
         position = like.first_row + like.row_offsets[index]
         row = tile.first_row + position
         self.used, self._exists = row < tile.length, row < tile.span
         if spec.config.tile_q % spec.pack:
             self._exists &= position < spec.positions
-        self._entry = batch_entry(tensors.lse.shape[0], tile.sequence)
+        self._entry = batch_entry(outputs.lse.shape[0], tile.sequence)
         self._head, self._row = tile.head + like.head_offsets[index], tile.start + row
 
-    def finish(self, softmax: OnlineSoftmax, options: Options) -> Float32:
+    def finish(self, softmax: OnlineSoftmax, options: Options, descales: Descales | None) -> Float32:
         """Write the LSE. Returns what to multiply the output by."""
-        tensors, tile, sink = self._tensors, self._tile, sink_of(options, self._head)
+        outputs, tile, sink = self._outputs, self._tile, sink_of(options, self._head)
         if self._spec.serving:
             sink = select(tile.split == 0, sink, -math.inf)
         factor, lse, state = softmax.finish(self._like, self._index, sink)
         at, lse = (self._entry, self._head, self._row), select(self.used, lse, -math.inf)
         writes = self._exists & (self._like.first_column == 0)
         if self._spec.serving:
-            _store_if(writes & (tile.splits > 1), tensors.serving.partial_lse, (tile.split, *at), lse)
+            _store_if(writes & (tile.splits > 1), outputs.partial_lse, (tile.split, *at), lse)
             writes &= tile.splits == 1
-        _store_if(writes, tensors.lse, at, lse)
+        _store_if(writes, outputs.lse, at, lse)
         for field, value in enumerate(state):
-            _store_if(writes, tensors.row_state, (field, *at), value)
-        if self._spec.fp8_cache:
-            return select(factor == 0.0, 0.0, factor * _descale(tensors.serving.v_descale, tile))
+            _store_if(writes, outputs.row_state, (field, *at), value)
+        if descales is not None:
+            return select(factor == 0.0, 0.0, factor * descales.of_values(tile))
         return factor
 
     @cute.jit
@@ -87,11 +70,11 @@ class ResultRow(Record):
         """For serving. The values are runs of adjacent columns, which alternate with other lanes' runs."""
         if self._exists:
             if self._tile.splits == 1:
-                target = self._tensors.out[self._row, None, self._head, self._entry]
+                target = self._outputs.out[self._row, None, self._head, self._entry]
                 self._store_runs(values, target, first_column, run)
             else:
                 at = self._tile.split, self._entry, self._row, self._head, None
-                self._store_runs(values, self._tensors.serving.partial_out[at], first_column, run)
+                self._store_runs(values, self._outputs.partial_out[at], first_column, run)
 
     def _store_runs(self, values: cute.Tensor, target: cute.Tensor, first_column: Int32, run: int) -> None:
         for first in range(0, cute.size(values), run):

@@ -1,16 +1,45 @@
-"""FP8 tiles that an MMA cannot take as they are. Some warps rewrite them into a second ring of buffers."""
+"""An FP8 cache: its descales, and the tiles that an MMA cannot take as they are.
 
-from typing import Any
+Some warps rewrite those into a second ring of buffers.
+"""
+
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Int32, cute
+from cutlass import BFloat16, Float32, Int32, cute
 
+from warploom.kernels.common.call import Options, optional
 from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Stream, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, compute, quotient, select
-from warploom.kernels.tuning import CONVERTED_STAGES
+from warploom.kernels.spec import CONVERTED_STAGES
 
 _VECTOR = 16  # FP8 elements
+_LEAST_SCALE = 1e-30  # as good as 0, but it leaves -inf as it is
+
+
+class Descales(NamedTuple):
+    """Each is (batch, key heads), or empty for 1."""
+
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+
+    def signed_scale(self, options: Options, tile: Tile) -> Float32:
+        """The host cannot know its sign. If it is negative, the loader negates Q."""
+        return options.scale * _descale(self.q, tile) * _descale(self.k, tile)
+
+    def in_scale(self, options: Options, tile: Tile) -> Options:
+        size = cute.math.abs(self.signed_scale(options, tile))
+        return options._replace(scale=cute.arch.fmax(size, _LEAST_SCALE, nan=True))
+
+    def of_values(self, tile: Tile) -> Float32:
+        return _descale(self.v, tile)
+
+
+def _descale(tensor: cute.Tensor, tile: Tile) -> Float32:
+    return optional(tensor, (tile.sequence, tile.other_head), 1.0)
 
 
 def _four(first: int, kind: str) -> str:

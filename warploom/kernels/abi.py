@@ -1,0 +1,225 @@
+"""The kernels' run-time arguments, in order. Each is named here and nowhere else.
+
+The compiler makes its signature from this table, the launcher its records (`common/call.py`), and the host
+its call (`interface/launch.py`). To add an argument, add a line with the revision that brings it, and raise
+`spec.REVISION`. A bundle's earlier kernels are then called without it, so never change or move a line.
+"""
+
+import math
+from collections import namedtuple
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from warploom.kernels.spec import KernelSpec, most_blocks, plan_ints
+
+Condition = Callable[[KernelSpec], object]
+Shape = tuple[int, ...]
+
+MOST_DROPPED = 2**28  # more count as this many, so that the diagonal's offset stays within 32 bits
+
+
+def _always(spec: KernelSpec) -> bool:
+    return True
+
+
+class Scalar(NamedTuple):
+    dtype: str
+
+
+class Operand(NamedTuple):
+    """(batch, length, heads, dim), laid out so that TMA can move it."""
+
+    dtype: Callable[[KernelSpec], str] = attrgetter("dtype")
+    written: bool = False
+
+
+class Array(NamedTuple):
+    """Any other tensor. An empty one stands for one that this call leaves out."""
+
+    dtype: str
+    rank: int
+    strided: bool = False  # or else its last axis has stride 1
+    align: int = 4
+
+
+class Sizes(NamedTuple):
+    """What the sizes of scratch follow from. q and k have no batch axis if they are packed."""
+
+    batch: int
+    q: Shape
+    k: Shape
+    v_dim: int
+    splits: int
+
+
+class Argument(NamedTuple):
+    """The host takes it from the problem's field of this name, unless the launch itself makes it."""
+
+    name: str
+    type: Scalar | Operand | Array
+    present: Condition = _always  # or else it is None
+    field: str = ""  # of the problem, if that has another name
+    scratch: Callable[[KernelSpec, Sizes], Shape] | None = None  # its shape, if it is only allocated
+    revision: int = 0
+
+
+class Group(NamedTuple):
+    record: str  # in which the launcher finds these
+    taken: Condition  # or else they have no place in the call
+    arguments: tuple[Argument, ...]
+
+
+def _plan(spec: KernelSpec, sizes: Sizes, own: Shape, tile: int) -> Shape:
+    return (plan_ints(most_blocks(math.prod(own[:-2]), sizes.batch, tile) if spec.ragged else 0),)
+
+
+def _forward_plan(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return _plan(spec, sizes, sizes.q, spec.positions)
+
+
+def _query_plan(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return _plan(spec, sizes, sizes.q, spec.config.tile_q)
+
+
+def _key_plan(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return _plan(spec, sizes, sizes.k, spec.config.tile_k)
+
+
+def _partial_out(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return (sizes.splits, *(1, *sizes.q)[-4:-1], sizes.v_dim) if sizes.splits > 1 else (0,) * 5
+
+
+def _partial_lse(spec: KernelSpec, sizes: Sizes) -> Shape:
+    batch, rows, heads = (1, *sizes.q)[-4:-1]
+    return (sizes.splits, batch, heads, rows) if sizes.splits > 1 else (0,) * 4
+
+
+def _query_blocks(spec: KernelSpec, sizes: Sizes) -> Shape:
+    """(query heads, blocks of `tile_q` rows)."""
+    rows, heads, tile = sizes.q[-3], sizes.q[-2], spec.config.tile_q
+    return heads, most_blocks(rows, sizes.batch, tile) if len(sizes.q) == 3 else sizes.batch * -(
+        -rows // tile
+    )
+
+
+def _statistics(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return *_query_blocks(spec, sizes), spec.statistics * spec.config.tile_q
+
+
+def _dq_accum(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return *_query_blocks(spec, sizes), 0 if spec.dq_apart else spec.config.tile_q * spec.qk_dim
+
+
+def _row_sums(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return *_query_blocks(spec, sizes), spec.config.tile_q
+
+
+def _forward(spec: KernelSpec) -> bool:
+    return spec.kind == "forward"
+
+
+def _backward(spec: KernelSpec) -> bool:
+    return spec.kind == "backward"
+
+
+def _group(record: str, taken: Condition, *arguments: Argument) -> Group:
+    return Group(record, taken, arguments)
+
+
+_if = attrgetter  # this field of the spec is set
+_INT, _FLOAT = Scalar("int32"), Scalar("float32")
+_INTS, _PLAN = Array("int32", 1), Array("int32", 1, align=16)
+_BY_ROW = Array("float32", 3, strided=True)  # (batch, heads, length)
+_BY_HEAD = Array("float32", 2, strided=True)  # (batch, heads)
+
+SIGNATURE = (
+    _group(
+        "call",
+        _always,
+        Argument("q", Operand()),
+        Argument("k", Operand(attrgetter("cache_dtype"))),  # with a page table, a page in each batch entry
+        Argument("v", Operand(attrgetter("cache_dtype"))),
+        Argument("out", Operand(attrgetter("out_dtype"), written=True)),
+        Argument("lse", _BY_ROW),
+        Argument("q_offsets", _INTS, _if("ragged"), field="q_lengths.offsets"),
+        Argument("q_used", _INTS, _if("ragged"), field="q_lengths.used"),
+        Argument("k_offsets", _INTS, _if("ragged"), field="k_lengths.offsets"),
+        Argument("k_used", _INTS, _if("ragged"), field="k_lengths.used"),
+    ),
+    _group(
+        "options",
+        _always,
+        Argument("scale", _FLOAT),
+        Argument("softcap", _FLOAT),
+        Argument("left", _INT),  # an unbounded side is wide enough to hide nothing
+        Argument("right", _INT),
+        Argument("alibi_slopes", _BY_HEAD, _if("alibi")),
+        Argument("sink", Array("float32", 1)),
+    ),
+    _group(
+        "call",
+        _always,
+        Argument("batch", _INT),
+        Argument("sm_count", _INT),
+        Argument("residual", Operand(written=True), _if("precise")),  # what rounding took from out
+        Argument("row_state", Array("float32", 4), _if("precise")),  # (ROW_STATE, batch, heads, length)
+    ),
+    _group(
+        "call",
+        _forward,
+        Argument("plan", _PLAN, lambda spec: not spec.static_schedule, scratch=_forward_plan),
+    ),
+    _group(
+        "serving",
+        _if("serving"),
+        Argument("page_table", Array("int32", 2, strided=True), _if("page_rows")),  # (batch, pages)
+        Argument("q_descale", _BY_HEAD, _if("fp8_cache"), field="descales.q"),  # by key head
+        Argument("k_descale", _BY_HEAD, _if("fp8_cache"), field="descales.k"),
+        Argument("v_descale", _BY_HEAD, _if("fp8_cache"), field="descales.v"),
+        Argument("splits", _INT),
+        Argument("partial_out", Array("float32", 5, align=16), scratch=_partial_out),
+        Argument("partial_lse", Array("float32", 4), scratch=_partial_lse),
+        Argument("dropped", _INTS, revision=1),  # keys past the end of the cache, which move the diagonal
+    ),
+    _group(
+        "gradients",
+        _backward,
+        Argument("d_out", Operand()),
+        Argument("dq", Operand(written=True)),
+        Argument("dk", Operand(written=True)),
+        Argument("dv", Operand(written=True)),
+        Argument("d_lse", _BY_ROW),
+        Argument("sink_terms", _BY_ROW),  # each row's part of its head's sink's gradient
+    ),
+    _group(
+        "scratch",
+        _backward,
+        # A block's shifts, then its deltas, and if precise its maxima.
+        Argument("statistics", Array("float32", 3, align=16), scratch=_statistics),
+        # The fp32 sums of dQ, in an order that the kernel chooses.
+        Argument("dq_accum", Array("float32", 3, align=16), scratch=_dq_accum),
+        # How many key tiles have added to a block.
+        Argument("dq_order", Array("int32", 2), _if("deterministic"), scratch=_query_blocks),
+        # How far each row of the rounded dS is from the sum that it should have.
+        Argument("row_sums", Array("float32", 3), _if("corrects_dq"), scratch=_row_sums),
+    ),
+    _group(
+        "call",
+        _backward,
+        Argument("query_plan", _PLAN, _if("ragged"), scratch=_query_plan),
+        Argument("key_plan", _PLAN, scratch=_key_plan),
+    ),
+)
+
+
+def arguments(spec: KernelSpec) -> list[Argument]:
+    """Those that have a place in a call of this kernel, present or not."""
+    taken = (each for group in SIGNATURE if group.taken(spec) for each in group.arguments)
+    return [each for each in taken if each.revision <= spec.revision]
+
+
+def record(name: str, *more: str) -> Any:
+    """A named tuple with a field for each of a record's arguments, and then `more`. All default to None."""
+    fields = [each.name for group in SIGNATURE if group.record == name for each in group.arguments]
+    return namedtuple(name, [*fields, *more], defaults=[None] * (len(fields) + len(more)))

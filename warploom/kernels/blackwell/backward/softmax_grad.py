@@ -1,0 +1,149 @@
+"""What a softmax_grad warpgroup can do. It has half of each block's columns, and a thread has one row."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from warploom.kernels.blackwell import tmem
+from warploom.kernels.blackwell.backward.roles import GRAD_WARPS, GROUPS, Cta
+from warploom.kernels.blackwell.tmem import CHUNK
+from warploom.kernels.common.call import VECTOR, batch_entry, element_type
+from warploom.kernels.common.epilogue import clear_if
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.gradients import QueryBlocks
+from warploom.kernels.common.loads import StatisticsRiders
+from warploom.kernels.common.scores import Derivative, HeadChain, ScoreChain
+from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
+from warploom.kernels.common.tma import Riders
+from warploom.kernels.common.tracing import Record, pin, quotient
+from warploom.kernels.common.walk import BackwardWalk
+from warploom.kernels.spec import KernelSpec
+
+_STATISTIC_STAGES = 2
+
+
+def statistics_layout(spec: KernelSpec) -> cute.Layout:
+    """(row, statistic), for a block of queries."""
+    return cute.make_layout((spec.config.tile_q, spec.statistics))
+
+
+class StagedStatistics(Riders):
+    """Each query block's, in shared memory."""
+
+    def __init__(self, smem: Any, spec: KernelSpec, blocks: QueryBlocks) -> None:
+        self._spec, layout = spec, cute.make_layout((spec.statistics * spec.config.tile_q, _STATISTIC_STAGES))
+        self._buffer = smem.allocate_tensor(Float32, layout, byte_alignment=16)
+        super().__init__(smem, _STATISTIC_STAGES, GRAD_WARPS)
+        self.riders = StatisticsRiders(blocks, self._buffer)
+
+    def read(self, group: Int32, index: int, which: int) -> cute.Tensor:
+        """One statistic of each query of a warpgroup's chunk."""
+        chunks, values = self._spec.config.tile_q // GROUPS // CHUNK, cute.make_rmem_tensor(CHUNK, Float32)
+        layout = cute.make_layout((CHUNK, chunks, GROUPS, self._spec.statistics, self.stages))
+        source = cute.make_tensor(self._buffer.iterator, layout)
+        cute.autovec_copy(source[None, index, group, which, self.stage], values)
+        return values
+
+
+class Block(Record):
+    """Where a step is: in which walk, at which head and block, and whether that needs a mask."""
+
+    def __init__(self, walk: BackwardWalk, chain: HeadChain, number: Int32, masked: bool) -> None:
+        self.walk, self.chain, self.number, self.masked = walk, chain, number, masked
+
+
+class Half(Record):
+    """Its columns come in chunks. S lies at the start of tensor memory, and dP right after it."""
+
+    def __init__(self, cta: Cta, group: Int32, statistics: Callable[[Int32, int, int], cute.Tensor]) -> None:
+        self.cta, self.group, self._statistics = cta, group, statistics
+        self.width, self.lanes = cta.tiling.block_rows // GROUPS, cta.memory.own_lanes()
+        self.first_column, self.chain = group * self.width, ScoreChain(cta.spec, cta.options)
+        self._dp = self.lanes + cta.tiling.block_rows + self.first_column
+
+    def visit(self, walk: BackwardWalk, step: Callable[[Block], None]) -> None:
+        walk.visit(partial(self.chain.at, walk.tile), lambda *where: step(Block(walk, *where)))
+
+    def load_scores(self) -> list[Fragment]:
+        firsts = range(0, self.width, CHUNK)
+        chunks = [tmem.row(CHUNK, self.cta.first_row, self.first_column + first) for first in firsts]
+        tmem.wait(self.cta.scores)
+        tmem.load(self.lanes + self.first_column, *chunks)
+        return chunks
+
+    def softmax(self, block: Block, scores: Fragment, index: int) -> Derivative:
+        """From a chunk of S to P, in place."""
+        derivative = block.chain.apply(scores, block.walk.first_column(block.number))
+        if block.masked:
+            block.walk.mask(scores, block.number)
+        recompute_weights(self.chain, scores, partial(self._statistics, self.group, index))
+        return derivative
+
+    def softmax_under_dp(self, block: Block, chunks: Sequence[Fragment]) -> list[Derivative]:
+        """P for all chunks, and the wait for dP's columns."""
+        if self.chain.has_derivative:  # so that what it needs is used up at once
+            tmem.wait(self.cta.d_scores)
+        derivatives = [self.softmax(block, chunk, index) for index, chunk in enumerate(chunks)]
+        if not self.chain.has_derivative:
+            for chunk in chunks:
+                pin(chunk.values)
+            tmem.wait(self.cta.d_scores)
+        return derivatives
+
+    def d_scores(self, weights: Fragment, index: int) -> Fragment:
+        """A chunk of dS. The weights hold the chain's derivative."""
+        d_scores = tmem.row(CHUNK)
+        tmem.load(self._dp + index * CHUNK, d_scores)
+        subtract_delta(self.chain, d_scores, partial(self._statistics, self.group, index))
+        multiply_by_weights(self.chain, d_scores, weights)
+        return d_scores
+
+    def make_d_scores(self, block: Block) -> None:
+        """A whole step where no MMA needs P: free S at once, and leave dS in the place of dP."""
+        chunks = self.load_scores()
+        tmem.release(self.cta.scores)
+        for index, derivative in enumerate(self.softmax_under_dp(block, chunks)):
+            derivative.multiply(chunks[index])
+            self.put_over_dp(self.d_scores(chunks[index], index), index)
+        tmem.finish_stores()
+        tmem.release(self.cta.d_scores)
+
+    def put_over_scores(self, weights: Fragment, index: int, stride: int) -> None:
+        """Round a chunk for an MMA. The warpgroups' runs start `stride` columns apart."""
+        column = self.group * stride + index * CHUNK // 2
+        tmem.store(self.lanes + column, weights.rounded(element_type(self.cta.spec)))
+
+    def put_over_dp(self, values: Fragment, index: int) -> cute.Tensor:
+        rounded = values.rounded(element_type(self.cta.spec))
+        tmem.store(self._dp + index * CHUNK // 2, rounded)
+        return rounded
+
+    def store_gradients(self, walk: BackwardWalk, *gradients: tuple[cute.Tensor, int, int, Float32]) -> None:
+        """The epilogue. Each is a tensor, its first column and width in tensor memory, and its scale."""
+        tile, row = walk.tile, self.cta.first_row + tmem.own_lane()
+        unused = (walk.count == 0) | (tile.first_row + row >= tile.length)
+        tmem.wait(self.cta.gradients)
+        for gradient in gradients:
+            self._store(tile.result_place(row), unused, *gradient)
+        tmem.finish_loads()
+        tmem.release(self.cta.gradients)
+
+    @cute.jit
+    def _store(
+        self, place: Any, unused: Any, target: cute.Tensor, column: Constexpr, dim: Constexpr, scale: Float32
+    ) -> None:
+        """Straight from the registers, so that the tile's buffers are free for the next."""
+        row = target[place.row, None, place.head, batch_entry(target.shape[3], place.sequence)]
+        for first in cutlass.range(self.group * CHUNK, dim, GROUPS * CHUNK, unroll=1):
+            gradient = tmem.row(CHUNK)
+            tmem.start_load(self.lanes + column + first, gradient)
+            gradient.values.store(gradient.values.load() * scale)
+            clear_if(unused, gradient.values)
+            vectors = cute.zipped_divide(gradient.rounded(target.element_type), cute.make_layout(VECTOR))
+            for vector in cutlass.range_constexpr(CHUNK // VECTOR):
+                if (place.rows > 0) & (first + vector * VECTOR < target.shape[1]):
+                    far = cute.local_tile(row, (VECTOR,), (quotient(first, VECTOR) + vector,))
+                    cute.autovec_copy(vectors[None, vector], far)

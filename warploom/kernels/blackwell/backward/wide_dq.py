@@ -1,0 +1,139 @@
+"""dQ at dim 256, for a pair of CTAs. It runs after `wide_dkv`, and uses the statistics made for that.
+
+A tile is 256 queries of one head, of which each CTA has half, and it visits blocks of keys as a forward does.
+So dQ is summed in tensor memory, in a fixed order, and a thread keeps its query's statistics for the tile.
+
+    S = Q K'    dP = dO V'    dQ += dS K        | S (128) | dP, then dS (128) | dQ (256) |
+
+S is free as soon as it is read. `k_t` is K as it is read transposed, which a pair must load apart.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, cute
+from cutlass.memory.smem import SmemAllocator
+
+from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.backward import roles
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
+from warploom.kernels.blackwell.backward.softmax_grad import Half, statistics_layout
+from warploom.kernels.blackwell.cluster import Cluster, Relay
+from warploom.kernels.blackwell.tmem import CHUNK, LANES
+from warploom.kernels.common.call import Call
+from warploom.kernels.common.gradients import QueryBlocks, block_of, map_operands
+from warploom.kernels.common.loads import Lagging, load_backward
+from warploom.kernels.common.plan import launch_planner
+from warploom.kernels.common.schedule import Work
+from warploom.kernels.common.softmax_grad import DELTA, SHIFT
+from warploom.kernels.common.tile import Tile, Tiling
+from warploom.kernels.common.tma import Mapped, Stream
+from warploom.kernels.common.tracing import Record, quotient, variables
+from warploom.kernels.spec import KernelSpec
+
+_DIM, _KEYS = 256, 128
+_RUN = _KEYS // 2  # a warpgroup's part of a block, and a CTA's
+_DP_COLUMN, _DQ_COLUMN = 128, 256
+BUFFERS = {
+    "q": Buffer(LANES, _DIM),
+    "d_out": Buffer(LANES, _DIM),
+    "k": Buffer(_RUN, _DIM),
+    "v": Buffer(_RUN, _DIM),
+    "k_t": Buffer(_KEYS, _DIM // 2),
+}
+
+
+class Pipeline(Record):
+    """What the roles share."""
+
+    def __init__(self, tiling: Tiling, maps: tuple[Mapped, ...], work: Work) -> None:
+        smem, cluster = SmemAllocator(), Cluster(tiling.spec)
+        self.channels = streams = make_streams(smem, tiling.spec, BUFFERS, maps)
+        self.q, self.d_out, self.k, self.v = map(cluster.split_rows, streams[:-1])
+        self.k_t = cluster.split_columns(streams[-1])
+        self.cta = Cta(smem, tiling, work, cluster, dq_warps=0)
+
+
+def load(pipe: Pipeline, wrap: Callable[[Stream], Any] = lambda stream: stream) -> None:
+    """The transposed K meets dS, a block behind the others."""
+    q, d_out, k, v, k_t = map(wrap, (pipe.q, pipe.d_out, pipe.k, pipe.v, pipe.k_t))
+    load_backward(pipe.cta.tiles, (q, d_out), [(k, Lagging(k_t), v)])
+
+
+class MmaWarp(Record):
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe, self.cta, self.issuer = pipe, pipe.cta, pipe.cta.issuer()
+
+    def run(self) -> None:
+        self.cta.issue_mmas(self.issuer, (self.pipe.q, self.pipe.d_out), [self.step])
+
+    @cute.jit
+    def step(self, number: Int32, more: Any) -> None:
+        if more:
+            self.cta.make(self.issuer, 0, self.pipe.q, self.pipe.k, self.cta.scores)
+        if number >= 0:
+            self.add_to_dq(first=number == 0)
+        if more:
+            self.cta.make(self.issuer, _DP_COLUMN, self.pipe.d_out, self.pipe.v, self.cta.d_scores)
+            self.cta.reclaim_scores(first=number < 0)
+
+    def add_to_dq(self, first: Any) -> None:
+        self.pipe.k_t.wait()
+        self.cta.reclaim_d_scores()
+        d_scores = mma.InTensorMemory(_DP_COLUMN, _RUN, _RUN)
+        self.issuer.multiply(_DQ_COLUMN, d_scores, operand(self.pipe.k_t, True), accumulate=~first)
+        mma.release(self.pipe.k_t)
+
+
+class SoftmaxGrad(Record):
+    def __init__(self, cta: Cta, dq: cute.Tensor, blocks: QueryBlocks, group: Int32) -> None:
+        self.cta, self.dq, self.blocks, self.statistics = cta, dq, blocks, variables(Float32, 2, 0.0)
+        self.half = Half(
+            cta, group, lambda group, index, which: variables(Float32, CHUNK, self.statistics[which])
+        )
+
+    def run(self) -> None:
+        self.cta.for_each_tile(self.run_tile)
+
+    def run_tile(self, tile: Tile) -> None:
+        walk = self.cta.tiles.walk(tile)
+        self.fetch_statistics(tile)
+        self.half.visit(walk, self.half.make_d_scores)
+        self.half.store_gradients(walk, (self.dq, _DQ_COLUMN, _DIM, self.cta.options.scale))
+
+    @cute.jit
+    def fetch_statistics(self, tile: Tile) -> None:
+        spec, first_row = self.cta.spec, tile.first_row + self.cta.first_row
+        if first_row < tile.length:
+            number = self.blocks.first(spec, tile.sequence, tile.start) + quotient(first_row, LANES)
+            block = block_of(self.blocks.scratch.statistics, tile.head, number, statistics_layout(spec))
+            self.statistics[SHIFT] = block[tmem.own_lane(), SHIFT]
+            self.statistics[DELTA] = block[tmem.own_lane(), DELTA]
+
+
+@cute.kernel
+def backward_dq(tiling: Constexpr, maps: Any, dq: cute.Tensor, blocks: QueryBlocks, work: Work) -> None:
+    pipe = Pipeline(tiling, maps, work)
+    Roles(
+        load=partial(load, pipe),
+        mma=lambda: MmaWarp(pipe).run(),
+        relay=partial(load, pipe, Relay),
+        softmax_grad=lambda group: SoftmaxGrad(pipe.cta, dq, blocks, group).run(),
+    ).run(pipe.cta, pipe.channels)
+
+
+def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
+    tiling = Tiling(spec, by_queries=True, tile_rows=2 * LANES, block_rows=_KEYS)
+    plan = (
+        None if tiling.is_static else call.query_plan if spec.ragged else call.key_plan
+    )  # both are free now
+    launch_planner(tiling, call, plan, stream)
+    work, maps = (
+        Work.of(tiling, call, plan),
+        map_operands(spec, call, {x: y.shape for x, y in BUFFERS.items()}),
+    )
+    backward_dq(tiling, maps, call.gradients.dq, QueryBlocks.of(spec, call), work).launch(
+        **work.launch_options(tiling, call.sm_count, roles.THREADS), stream=stream
+    )

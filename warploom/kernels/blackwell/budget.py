@@ -1,0 +1,70 @@
+"""Which tiles fit in Blackwell's tensor and shared memory, and which are best. It needs no DSL."""
+
+from warploom.kernels.spec import Config, KernelSpec
+
+TENSOR_COLUMNS = 512
+_PAIRED_DIMS = (128, 128), (256, 256)  # of the backward
+# (tile_q, tile_k, ctas), best first.
+_FORWARD_TILES = (
+    (256, 128, 1),
+    (512, 128, 2),
+    (256, 128, 2),
+    (256, 96, 1),
+    (256, 64, 1),
+    (128, 128, 1),
+    (128, 96, 1),
+    (128, 64, 1),
+)
+
+
+def suits(spec: KernelSpec, config: Config) -> bool:
+    return (_suits_forward if spec.kind == "forward" else _suits_backward)(spec, config)
+
+
+def _suits_forward(spec: KernelSpec, config: Config) -> bool:
+    tile_q, tile_k, stages, _, ctas = config
+    rows, staging = tile_q // ctas, 2 * 128 * 64
+    return (
+        rows in (128, 256)
+        and tile_k in (64, 96, 128)
+        and stages > 1
+        and spec.v_dim % (32 * ctas) == 0
+        and 2 * tile_k + rows // 128 * spec.v_dim <= TENSOR_COLUMNS
+        and spec.chip.fits(
+            rows * spec.qk_dim + stages * tile_k * (spec.qk_dim + spec.v_dim) // ctas + staging
+        )
+    )
+
+
+def _suits_backward(spec: KernelSpec, config: Config) -> bool:
+    if config.ctas > 1:
+        return config[:3] == (128, 256, 1) and (spec.qk_dim, spec.v_dim) in _PAIRED_DIMS and not spec.precise
+    if config[:3] == (128, 128, 2):
+        return max(spec.qk_dim, spec.v_dim) <= 128
+    # K, V, one dO, dS, and the staged pieces of dQ.
+    fixed = 128 * (spec.qk_dim + spec.v_dim) + 64 * spec.v_dim + 2 * 128 * 64
+    return config[:3] == (64, 128, 2 if spec.chip.fits(fixed + 2 * 64 * spec.qk_dim) else 1)
+
+
+def preferences(spec: KernelSpec) -> list[Config]:
+    brief = spec.short and spec.mask != "window"
+    if spec.kind == "backward":
+        large = [Config(128, 256, 1, ctas=2)] * (not spec.short) + [Config(128, 128, 2)] * (not brief)
+        return [*large, Config(64, 128, 2), Config(64, 128, 1)]
+    stages, polynomial = 3 if spec.qk_dim + spec.v_dim <= 128 else 2, polynomials(spec)[0]
+    if spec.short:
+        return [Config(128, tile_k, stages, polynomial) for tile_k in ((64,) if brief else (128, 96, 64))]
+    return [Config(tile_q, tile_k, stages, polynomial, ctas) for tile_q, tile_k, ctas in _FORWARD_TILES]
+
+
+def polynomials(spec: KernelSpec) -> list[int]:
+    if spec.kind == "backward" or spec.precise:
+        return [0]
+    # sm_103's special-function units keep up. Narrow heads leave the most exponentials for each MMA.
+    default = 0 if spec.chip.exponentials > 16 else 8 if spec.qk_dim + spec.v_dim <= 128 else 4
+    return [default, *(each for each in range(0, 17, 2) if each != default)]
+
+
+def serving_tiles(spec: KernelSpec) -> tuple[tuple[int, ...], int]:
+    # The warps that a second half would need may have to convert FP8.
+    return (128,) if spec.widens_v or spec.v_dim > 128 else (256, 128), 128

@@ -1,0 +1,95 @@
+"""The two ways in which Blackwell's forward writes its output. The correction warps call `store`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Int32, cute
+
+from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.tmem import CHUNK, LANES
+from warploom.kernels.common import tma
+from warploom.kernels.common.call import VECTOR, element_type
+from warploom.kernels.common.channel import Channel
+from warploom.kernels.common.epilogue import Outputs, ResultRow
+from warploom.kernels.common.precise import output_part
+from warploom.kernels.common.schedule import Scheduler
+from warploom.kernels.common.tma import Place, TileShape
+from warploom.kernels.common.tracing import Record
+from warploom.kernels.spec import KernelSpec
+
+Reader = Callable[[Int32], cute.Tensor]  # a chunk of the thread's finished row, by its first column
+_STAGES = 2
+
+
+def panel_shape(spec: KernelSpec) -> TileShape:
+    return TileShape(LANES, *[tma.panel_width(spec.v_dim)] * 2)
+
+
+class TmaEpilogue(Record):
+    """Panels of 128 rows are staged in shared memory, and a warp of its own sends them by TMA."""
+
+    warps = 1
+
+    def __init__(self, smem: Any, spec: KernelSpec, outputs: Outputs) -> None:
+        self._spec, self._maps, self._shape = spec, outputs.maps, panel_shape(spec)
+        self._buffer = tma.allocate(smem, element_type(spec), _STAGES * self._shape.size)
+        self._panels = Channel(smem, _STAGES, consumer_warps=1, producer_warps=tmem.WARPS)
+        self.channels = [self._panels]
+
+    def stager(self) -> mma.Stager:
+        return mma.Stager(self._buffer, self._shape)
+
+    @cute.jit
+    def store(self, stager: mma.Stager, row: ResultRow, read: Constexpr) -> None:
+        for part in cutlass.range_constexpr(len(self._maps)):
+            for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
+                self._stage_panel(stager, read, part, column)
+
+    def _stage_panel(self, stager: mma.Stager, read: Reader, part: int, column: Int32) -> None:
+        self._panels.acquire()
+        for first in range(0, self._shape.columns, CHUNK):
+            rounded = output_part(read(column + first), element_type(self._spec), part)
+            stager.write(rounded, first, self._panels.stage)
+        cute.arch.fence_view_async_shared()
+        self._panels.publish()
+
+    @cute.jit
+    def run(self, tiles: Scheduler, first_row: Int32, halves: Constexpr) -> None:
+        """The epilogue warp's role."""
+        tile = tiles.next()
+        while tile.exists:
+            for half in cutlass.range(halves, unroll=1):
+                for part in cutlass.range_constexpr(len(self._maps)):
+                    for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
+                        self._send_panel(part, tile.result_place(first_row + half * LANES), column)
+            tile = tiles.next()
+
+    def _send_panel(self, part: int, place: Place, column: Int32) -> None:
+        self._panels.wait()
+        panel = self._shape.at(self._buffer, _STAGES)[None, None, self._panels.stage]
+        tma.send_slab(
+            self._maps[part], panel, self._shape.panel, place._replace(column=column), self._spec.ragged
+        )
+        tma.wait_for_slabs()
+        self._panels.release()
+
+
+class DirectEpilogue(Record):
+    """For serving, where a tile's rows belong to several heads or to a split. Each thread writes its own."""
+
+    warps = 0
+
+    def __init__(self, smem: Any, spec: KernelSpec, outputs: Outputs) -> None:
+        self._columns = spec.v_dim
+        self.channels: list[Channel] = []
+
+    def stager(self) -> None: ...
+
+    @cute.jit
+    def store(self, stager: None, row: ResultRow, read: Constexpr) -> None:
+        for column in cutlass.range(0, self._columns, CHUNK, unroll=1):
+            row.store(read(column), column, VECTOR)
+            cute.arch.sync_warp()  # the next load needs all lanes
+
+    def run(self, tiles: Scheduler, first_row: Int32, halves: int) -> None: ...
