@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.emulator.launch import Launch
+from warploom.timing import work
 from warploom.timing.chips import Chip
 from warploom.timing.simulation import simulate
 
@@ -22,10 +23,9 @@ class Shape(NamedTuple):
     left: int | None = None  # of a causal window
 
     def useful_flops(self, qk_dim: int, v_dim: int) -> float:
-        """Of one head. The backward has five products, of which three have the dim of q and k."""
-        width = min(self.length, self.length if self.left is None else self.left + 1)
-        scores = self.length * width - (width * (width - 1) / 2 if self.causal else 0)
-        return 2 * scores * (qk_dim + v_dim if self.kind == "forward" else 3 * qk_dim + 2 * v_dim)
+        """Of one head."""
+        scores = work.visible_scores(self.length, self.length, self.left, 0 if self.causal else None)
+        return work.useful_flops(self.kind, scores, qk_dim, v_dim)
 
 
 def seconds(probe: Probe, shape: Shape, tile_q: int, tile_k: int, chip: Chip) -> float:
@@ -43,8 +43,8 @@ def seconds(probe: Probe, shape: Shape, tile_q: int, tile_k: int, chip: Chip) ->
         probes = [(length, length) for length in ((512, 768, 1024) if tile_k > 128 else (256, 512, 768))]
     costs = [_cost(probe(1, *lengths), chip) for lengths in probes]
     # A launch, each tile and each block of a tile have a cost of their own.
-    work = [(1, *_tiles_and_blocks(shape, *lengths, tile_q, tile_k)) for lengths in probes]
-    _, *each = np.linalg.solve(np.array(work, float), [main for main, _ in costs])
+    counts = [(1, *_tiles_and_blocks(shape, *lengths, tile_q, tile_k)) for lengths in probes]
+    _, *each = np.linalg.solve(np.array(counts, float), [main for main, _ in costs])
     around = costs[-1][1] * shape.length / probes[-1][0]
     return float(np.dot(each, _tiles_and_blocks(shape, shape.length, shape.length, tile_q, tile_k))) + around
 
