@@ -20,10 +20,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block that is not a program, such as a signature, is marked `text`.
 LANGUAGES = {"python", "sh", "json", "text", "mermaid"}
-FRAGMENTS = pytest.mark.xfail(raises=(NameError, SyntaxError), reason="a block is a fragment or a signature")
 MARKS = {
     "drop-in.md": pytest.mark.wide,  # it downloads a model
-    "precise.md": FRAGMENTS,
 }
 # What `torchrun` sets for a job of one process. Port 0 is any free one.
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
