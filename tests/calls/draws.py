@@ -97,8 +97,6 @@ def with_nan_where_unused(case):
         sides = (queries, seen.any(1)), (keys, seen.any(0))
         for x, clean, (rows, live) in zip(poisoned, case[:4], (*sides, *reversed(sides)), strict=True):
             x[rows][live] = clean[rows][live]
-        if "learnable_sink" in case.options:  # then every row sees something, and its dO counts
-            poisoned[3][queries] = case.d_out[queries]
     return case._replace(**dict(zip(case._fields, poisoned, strict=False)))
 
 

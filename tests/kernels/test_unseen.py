@@ -66,11 +66,11 @@ def test_both_passes(machine, variant):
     assert poisoned
 
 
-def test_rows_with_a_sink_and_no_key_add_nothing_to_the_keys(machine):
+def test_rows_with_a_sink_and_no_key_may_hold_anything(machine):
     case = SHIFTED.case(40, 9, heads=1, sinks=True)
     clean = case.check(machine)
     assert poison(case, 40, 9)
-    assert_same_bits(case.run(machine)[:5], clean[:5])
+    assert_same_bits(case.run(machine), clean)
 
 
 @pytest.mark.parametrize("splits", [1, 3])

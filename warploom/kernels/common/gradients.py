@@ -156,11 +156,12 @@ def _write_statistics(
     empty = lse == -math.inf
     if ~empty & (cute.size(gradients.d_lse) > 0):
         d_lse = gradients.d_lse[block.at(row)]
-    shift, delta, sink = lse * LOG2_E, product - d_lse, sink_of(call.options, block.head)
+    # A row with no key gets weights of 0, whatever its sink and its dO.
+    sink, keyless = sink_of(call.options, block.head), empty | ~block.sees_a_key(spec, call, row)
+    product = select(keyless & (lse == sink), 0.0, product)  # or else its LSE counts other calls' keys
+    shift, delta = lse * LOG2_E, product - d_lse
     if (row < block.span) & (cute.size(gradients.sink_terms) > 0):
         gradients.sink_terms[block.at(row)] = select(empty, 0.0, -exp2((sink - lse) * LOG2_E) * delta)
-    # A row with no key gets weights of 0, whatever its sink and its dO.
-    keyless = empty | ~block.sees_a_key(spec, call, row)
     if cutlass.const_expr(spec.precise):
         at = block.at(least(row, block.span - 1))
         maximum, log_total = call.row_state[ROW_MAXIMUM, *at], call.row_state[ROW_LOG_TOTAL, *at]
