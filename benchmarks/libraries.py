@@ -10,44 +10,33 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
 
-from warploom.core.arguments import make_problem
 from warploom.emulator import Device
 from warploom.emulator.barriers import MBarrier
 from warploom.emulator.launch import Launch
 from warploom.harness.dsl_host import Host, align_allocations, aligned
-from warploom.interface import dispatch
-from warploom.kernels.spec import Config, KernelSpec
+from warploom.harness.peers import flash_options
+from warploom.harness.workload import Workload
+from warploom.kernels.spec import KernelSpec, Pass
 from warploom.store import cache
 from warploom.timing.chips import CHIPS
-from warploom.tuner.trials import Operands, traced
+from warploom.tuner.trials import traced
 
 # The call whose configuration each library keeps for the small runs that stand in for it.
 BATCH, LENGTH, WIDTH = 2, 8192, 2048
 
 
 class Call(NamedTuple):
-    kind: str
+    kind: Pass
     dim: int
     causal: bool = False
     left: int | None = None
     packed: bool = False
 
-    def operands(
-        self, batch: int, len_q: int, len_k: int, heads: int = 1
-    ) -> tuple[list[Tensor], dict[str, Any]]:
-        generator = torch.Generator().manual_seed(0)
-        shapes = [(batch, length, heads, self.dim) for length in (len_q, len_k, len_k)]
-        tensors = [torch.randn(shape, generator=generator, dtype=torch.bfloat16) for shape in shapes]
-        options: dict[str, Any] = {"causal": self.causal}
-        if self.left is not None:
-            options["window_size"] = self.left, 0
-        if self.packed:
-            tensors = [x.flatten(0, 1) for x in tensors]
-            for name, length in ("cu_seqlens_q", len_q), ("cu_seqlens_k", len_k):
-                options[name] = torch.arange(batch + 1, dtype=torch.int32) * length
-        return tensors, options
+    def workload(self, batch: int, len_q: int, len_k: int, heads: int = 1) -> Workload:
+        options = {"causal": self.causal, "window_size": (self.left, None if self.left is None else 0)}
+        lengths = ((len_q, len_k),) * batch
+        return Workload(lengths, (heads, heads), (self.dim, self.dim), options, packed=self.packed)
 
 
 class Warploom:
@@ -55,18 +44,13 @@ class Warploom:
         self.arch = arch
         self._spec: KernelSpec
 
-    def prepare(
-        self, call: Call, batch: int = BATCH, length: int = LENGTH, config: Config | None = None
-    ) -> tuple[int, int]:
+    def prepare(self, call: Call, batch: int = BATCH, length: int = LENGTH) -> tuple[int, int]:
         """Returns the queries and keys in a cluster's tile."""
-        tensors, options = call.operands(batch, length, length)
-        spec = dispatch.spec_for(call.kind, make_problem(*tensors, **options), self.arch)
-        self._spec = spec._replace(config=config or spec.config)
+        self._spec = call.workload(batch, length, length).spec(call.kind, self.arch)
         return self._spec.config[:2]
 
     def run(self, call: Call, batch: int, len_q: int, len_k: int) -> list[Launch]:
-        tensors, options = call.operands(batch, len_q, len_k)
-        return traced(self._spec, Operands(tensors, options))
+        return traced(self._spec, call.workload(batch, len_q, len_k))
 
     def compile_seconds(self) -> float:
         from warploom.kernels import compiler  # not at the top: the peer must load the DSL itself
@@ -104,7 +88,7 @@ class FlashAttention4:
     ) -> tuple[int, int]:
         self.config, self._host.compile_seconds = None, 0.0
         with contextlib.suppress(_Chosen):
-            self._call(call, *call.operands(batch, length, length, WIDTH // call.dim), length, length)
+            self._call(call.kind, call.workload(batch, length, length, WIDTH // call.dim))
         config = self.config = dataclasses.replace(self.config, **changes)
         self._host.sm_count = ctas = 1 + config.use_2cta_instrs
         if call.kind == "forward":
@@ -115,22 +99,18 @@ class FlashAttention4:
         self._device = Device(self.arch, schedule="early", sm_count=1, allow_warnings=True, trace=True)
         # At dim 256 its forward has a wait that the sanitizer cannot prove safe. Only its time counts here.
         with mock.patch.object(MBarrier, "note_wait"):
-            self._call(call, *call.operands(batch, len_q, len_k), len_q, len_k)
+            self._call(call.kind, call.workload(batch, len_q, len_k))
         return self._device.launches
 
     def compile_seconds(self) -> float:
         return self._host.compile_seconds
 
-    def _call(
-        self, call: Call, tensors: list[Tensor], options: dict[str, Any], len_q: int, len_k: int
-    ) -> None:
-        theirs = {name: value for name, value in options.items() if name != "window_size"}
-        if call.left is not None:
-            theirs |= {"window_size_left": call.left, "window_size_right": 0}
-        if call.packed:
-            theirs |= {"max_seqlen_q": len_q, "max_seqlen_k": len_k}
-        q, k, v = map(aligned, tensors)
-        if call.kind == "forward":
+    def _call(self, kind: Pass, workload: Workload) -> None:
+        operands = workload.operands("cpu")
+        theirs = flash_options(operands, None)
+        theirs["window_size_left"], theirs["window_size_right"] = theirs.pop("window_size")
+        q, k, v = map(aligned, (operands.q, operands.k, operands.v))
+        if kind == "forward":
             self._interface._flash_attn_fwd(q, k, v, **theirs)
         else:  # what the backward does depends on no value
             lse = torch.zeros(q.shape[:-1]).mT.contiguous() + 10

@@ -322,7 +322,7 @@ def test_a_window_costs_length_times_window(layout, monkeypatch):
     q, k, v = operands(rows, rows, heads=1, key_heads=1, dim=dim)
     problem = make_problem(q, k, v, window_size=(window, 0), **lengths)
     with FlopCounterMode(display=False) as counter:
-        reference.backward(problem, *reference.attention(problem, True), q, None)
+        reference.backward(problem, *reference.forward(problem), q, None)
     seven_products = 7 * 2 * dim * length * window
     assert seven_products < counter.get_total_flops() < 2.2 * seven_products
 
@@ -339,7 +339,7 @@ def test_lengths_on_a_device_are_never_read():
     q, k, v = (x.to("meta") for x in operands((300,), (2, 200)))
     lengths = {"cu_seqlens_q": ints(0, 9, 300).to("meta"), "seqused_k": ints(5, 9).to("meta")}
     problem = make_problem(q, k, v, causal=True, learnable_sink=q.new_zeros(4), **lengths)
-    out, lse = reference.attention(problem, True)
+    out, lse = reference.forward(problem)
     gradients = reference.backward(problem, out, lse, out, lse)
     assert [x.shape for x in gradients] == [x.shape for x in problem.differentiable]
 

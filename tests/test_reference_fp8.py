@@ -117,7 +117,7 @@ def test_a_gradient_is_refused_unless_it_is_off(name):
 
 def test_the_explicit_backward_is_refused():
     problem = make_problem(*operands((1, 4), (1, 4), dtype=E4M3))
-    out, lse = reference.attention(problem, True)
+    out, lse = reference.forward(problem)
     with pytest.raises(TypeError, match="FP8 attention has no backward"):
         reference.backward(problem, out, lse, out, None)
 

@@ -29,7 +29,9 @@ def flash_options(operands: Operands, unbounded: int | None) -> dict[str, Any]:
 
 def _flash_attention(module: str, unbounded: int | None, operands: Operands, kind: Pass, _: Results) -> Run:
     library, options = importlib.import_module(module), flash_options(operands, unbounded)
-    function = library.flash_attn_varlen_func if "max_seqlen_q" in options else library.flash_attn_func
+    function = library.flash_attn_func
+    if "max_seqlen_q" in options:  # FlashAttention-3 has no default for the offsets
+        function = partial(library.flash_attn_varlen_func, cu_seqlens_q=None, cu_seqlens_k=None)
 
     def attend(*tensors: Tensor) -> Any:
         result = function(*tensors, **options)
@@ -48,7 +50,7 @@ def _sdpa(backend: SDPBackend, operands: Operands, kind: Pass, _: Results) -> Ru
     workload = operands.workload
     (len_q, len_k), *others = set(workload.lengths)
     causal = workload.options.get("causal", False) and len_q > 1
-    plain = set(operands.options) <= {"causal", "seqused_k", "num_splits"}
+    plain = set(operands.options) <= {"causal", "seqused_k", "num_splits"} and not workload.fp8_cache
     if others or not plain or (causal and len_q != len_k):
         raise NotImplementedError("SDPA has no such call")
 

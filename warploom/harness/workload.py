@@ -112,7 +112,7 @@ class Operands(NamedTuple):
         named = zip(GRADIENTS, gradients, strict=True)
         return {"out": out, "lse": lse, **{name: x for name, x in named if x is not None}}
 
-    def ours(self, kind: Pass, exact: Results, config: Config | None = None) -> Run:
+    def ours(self, kind: Pass, exact: Results | None = None, config: Config | None = None) -> Run:
         """A backward starts from the exact forward, so that it owes nothing to another kernel.
 
         Only a precise one cannot: it needs what its own forward keeps.
@@ -126,6 +126,7 @@ class Operands(NamedTuple):
         if options.get("precise"):
             options = {"cu_seqlens_q": None, "cu_seqlens_k": None, **options}
             return self.through_autograd(kind, lambda *x: warploom.flash_attn_varlen_func(*x, **options))
+        exact = exact or self.exact("forward")
         given = self.d_out, q, k, v, exact["out"].to(q.dtype), exact["lse"].float()
         return lambda: dict(zip(GRADIENTS, warploom.flash_attn_backward(*given, **options), strict=False))
 

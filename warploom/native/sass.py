@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,10 +24,6 @@ class Loop(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.instructions)
-
-    @property
-    def opcodes(self) -> Counter[str]:
-        return Counter(instruction.opcode for instruction in self.instructions)
 
     @property
     def scores(self) -> int:

@@ -30,12 +30,6 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         return out, lse
 
 
-def attention(problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """`forward`, with the results as the public calls give them."""
-    out, lse = forward(problem)
-    return out, lse.to(problem.lse_dtype) if return_lse else None
-
-
 def by_sdpa(problem: Problem) -> Tensor | None:
     """Out from torch's own attention, with its autograd, or None if that cannot give it."""
     if problem.precise or problem.dropped is not None or _hides_last_keys(problem):
