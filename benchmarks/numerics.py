@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warploom
+from benchmarks import emulated_fa4
 from benchmarks.capture_attention import MODEL, capture
-from tests import oracle
-from tests.peers import flash_attention
 from warploom.native import sass
 from warploom.stress import heatmap
+from warploom.stress.baselines import baselines
 from warploom.stress.families import generate
 from warploom.stress.implementations import sdpa
 from warploom.stress.inputs import OPERANDS, RESULTS, Inputs
@@ -55,7 +55,7 @@ def results_of_each(calls: list[Inputs]) -> Iterable[tuple[str, list[tuple[Tenso
         cases = [dict(zip(OPERANDS, inputs.operands, strict=True), causal=True) for inputs in calls]
         yield (
             f"FA4, {arch}",
-            [(each["out"], *each["gradients"]) for each in flash_attention.call(arch, cases)],
+            [(each["out"], *each["gradients"]) for each in emulated_fa4.call(arch, cases)],
         )
     yield "SDPA, CPU", [both_passes(sdpa, inputs) for inputs in calls]
 
@@ -66,15 +66,13 @@ def compare_errors(picture: Path) -> None:
     last = len(tensors) // len(OPERANDS) - 1
     real = Inputs(*(tensors[f"layer{last}.{name}"] for name in OPERANDS), causal=True)
     calls[f"{MODEL.partition('/')[2]}, layer {last}"] = real
-    exact = [
-        (oracle.attention(*x.operands[:3], causal=True)[0], *oracle.gradients(*x.operands, causal=True))
-        for x in calls.values()
-    ]
+    exact = [baselines(inputs).exact for inputs in calls.values()]
     panels: dict[str, heatmap.Panel] = {}
     for name, results in results_of_each(list(calls.values())):
         panels[name] = {}
         for row, actual, expected in zip(calls, results, exact, strict=True):
-            for tensor, error in zip(RESULTS, map(oracle.relative_error, actual, expected), strict=True):
+            for tensor, x in zip(RESULTS, actual, strict=True):
+                error = float((x.detach().double() - expected[tensor]).norm() / expected[tensor].norm())
                 panels[name][row, tensor] = heatmap.Cell(error, not error < BUDGET)
     rows = {
         row: [" / ".join(heatmap.cell_text(each[row, x]) for x in ("dq", "dk")) for each in panels.values()]

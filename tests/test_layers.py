@@ -1,6 +1,7 @@
 """Imports run one way, and nothing heavy loads before it is needed."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -74,7 +75,7 @@ def test_the_kernels_know_nothing_of_the_emulator():
         (["kernels", "emulator", "native"], ["torch"]),
         (["interface", "reference", "store", "core", "emulator", "native", "kernels.tuning"], ["cutlass"]),
         (["kernels"], ["__future__"]),  # postponed annotations hide Constexpr from the DSL
-        (list(MODULES), ["flash_attn", "quack", "tests"]),
+        (list(MODULES), ["flash_attn", "quack", "benchmarks", "scripts"]),
     ],
     ids=lambda names: names[0],
 )
@@ -86,6 +87,15 @@ def test_specs_arguments_and_budgets_need_only_the_standard_library():
     plain = ["kernels.chips", "kernels.spec", "kernels.abi", *(f"{family}.budget" for family in FAMILIES)]
     allowed = [*sys.stdlib_module_names, *(f"warploom.{part}" for part in plain)]
     assert not {each for each in imported_by(*plain) if not within(each[1], *allowed)}
+
+
+def test_nothing_outside_the_tests_imports_from_them():
+    repository = Path(__file__).parents[1]
+    folders = [each for each in repository.glob("[!.]*/") if each.name not in ("tests", "build", "dist")]
+    assert {"warploom", "benchmarks", "scripts", "examples"} <= {each.name for each in folders}
+    own = [each for each in folders if not (each / "pyvenv.cfg").exists()]
+    paths = [*repository.glob("*.py"), *(path for folder in own for path in folder.rglob("*.py"))]
+    assert not [path for path in paths if any(within(name, "tests") for name in imports(path))]
 
 
 def test_the_reference_path_loads_neither_the_dsl_nor_the_emulator():
@@ -102,3 +112,43 @@ print(*sys.modules)
     heavy = "cutlass", "tvm_ffi", "warploom.emulator", "warploom.store.cache"
     assert "warploom.reference.attention" in loaded
     assert not [name for name in loaded.split() if within(name, *heavy)]
+
+
+def test_an_import_calls_nothing_private_in_torch():
+    """A release of torch may drop such a function, and that must not cost the whole package."""
+    program = """
+import sys, torch
+
+def note(frame, event, builtin):
+    if event == "call":
+        caller, module, name = frame.f_back, frame.f_globals.get("__name__"), frame.f_code.co_name
+    elif event == "c_call":
+        caller, name = frame, builtin.__name__
+        module = builtin.__module__ or type(builtin.__self__).__module__
+    else:
+        return
+    if str(caller.f_globals.get("__name__")).startswith("warploom") and str(module).startswith("torch"):
+        print(module, name)
+
+sys.setprofile(note)
+import warploom
+print("imported")
+warploom.core.conditions.has_memory(torch.ones(1))
+"""
+
+    def private(lines):
+        calls = [line.split() for line in lines.splitlines()]
+        return {f"{module}.{name}" for module, name in calls if is_private(module, name)}
+
+    def is_private(module, name):
+        if name.startswith("__"):  # an operator, or a constructor
+            return False
+        public, _, hidden = module.partition("._")  # a public module may export what a private one defines
+        return name.startswith("_") or (hidden and not hasattr(importlib.import_module(public), name))
+
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    at_import, later = printed.split("imported\n")
+    assert private(at_import) == set()
+    assert "torch._C._has_storage" in private(later)  # so the probe does see such a call

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import warploom
+from benchmarks import emulated_fa4
 from tests import oracle
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
-from tests.peers import flash_attention
 from tests.tracing import assert_identical, ints
 from warploom.compat import fa2, fa3, fa4, fbgemm
 
@@ -280,7 +280,7 @@ def test_fa4_results_are_those_of_its_own_kernels(arch):
     packed = {name: x[0] for name, x in dense.items()}
     packed |= {"cu_seqlens_q": ints(0, 70, 200), "cu_seqlens_k": ints(0, 50, 200)}  # 20 rows see no key
     cases = [{**dense, "causal": True}, {**packed, "max_seqlen_q": 130, "max_seqlen_k": 150, "causal": True}]
-    for function, case, theirs in zip(FA4_CALLS, cases, flash_attention.call(arch, cases), strict=True):
+    for function, case, theirs in zip(FA4_CALLS, cases, emulated_fa4.call(arch, cases), strict=True):
         inputs, d_out = leaves(*map(case.pop, "qkv")), case.pop("d_out")
         with warploom.emulate(arch) as device:
             out, lse = function(*inputs, return_lse=True, **case)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from benchmarks import emulated_fa4
 from tests import oracle
-from tests.peers import flash_attention
 from warploom.emulator.queues import SCHEDULES
 
 OUT_BUDGET, GRADIENT_BUDGET = 0.005, 0.006
@@ -41,7 +41,7 @@ def prove(arch, dim, causal, schedules, packed=False):
     gradients = oracle.gradients(q, k, v, d_out, **options)
 
     case = {"q": q, "k": k, "v": v, "d_out": d_out, **options, **hints}
-    results = flash_attention.call(arch, [{**case, "schedule": each} for each in schedules])
+    results = emulated_fa4.call(arch, [{**case, "schedule": each} for each in schedules])
     for schedule, result in zip(schedules, results, strict=True):
         count = sum(launch["instructions"] for launch in result["launches"])
         print(f"\n{arch}, dim {dim}: {count:,} warp instructions in {result['seconds']:.1f} s of CPU")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import emulated_fa4
 from tests import oracle
 from tests.dropin.inputs import normal, run_python
-from tests.peers import flash_attention
 from warploom.emulator.instructions import wgmma
 
 FP8 = torch.float8_e4m3fn
@@ -16,7 +16,7 @@ FP8 = torch.float8_e4m3fn
 @pytest.mark.parametrize("dim", [64, 128])
 def test_flash_attention_4_on_blackwell(dim):
     q, k, v = normal((1, 150, 1, dim), (1, 300, 1, dim), (1, 300, 1, dim), dtype=FP8)
-    (result,) = flash_attention.call("sm100", [{"q": q, "k": k, "v": v, "causal": True}])
+    (result,) = emulated_fa4.call("sm100", [{"q": q, "k": k, "v": v, "causal": True}])
     assert "kind::f8f6f4" in result["launches"][0]["ptx"]
     assert oracle.relative_error(result["out"], oracle.attention(q, k, v, causal=True)[0]) < 0.04
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tests.peers.flash_attention import Emulated
+from benchmarks.emulated_fa4 import Emulated
 from warploom.emulator import Device
 from warploom.harness.dsl_host import aligned
 

@@ -1,4 +1,4 @@
-"""FlashAttention-4 on the emulator. `call` is for tests; the rest runs in the process that it starts."""
+"""FlashAttention-4 on the emulator. Importing it patches the DSL, so `call` runs it in a new process."""
 
 import subprocess
 import sys
@@ -6,21 +6,24 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from warploom.harness.dsl_host import Host, align_allocations, aligned
+from warploom.native.binary import Binary
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
-def call(arch, cases):
+def call(arch: str, cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Run each case, a dict of `run_case`'s arguments, and return their results."""
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange.pt")
         torch.save(cases, exchange)
-        command = [sys.executable, "-m", "tests.peers.flash_attention", arch, str(exchange)]
+        command = [sys.executable, "-m", "benchmarks.emulated_fa4", arch, str(exchange)]
         child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
         assert child.returncode == 0, child.stderr[-4000:]
         return torch.load(exchange)
@@ -29,17 +32,25 @@ def call(arch, cases):
 class Emulated:
     """Sends what the library compiles to an emulated device."""
 
-    def __init__(self, arch, folder, sm_count=2):
+    def __init__(self, arch: str, folder: Path, sm_count: int = 2) -> None:
         self.arch, self.sm_count, self.device, self.seconds = arch, sm_count, None, 0.0
         Host(arch, folder, sm_count, self._call)
         align_allocations()
 
-    def _call(self, binary, *arguments):
+    def _call(self, binary: Binary, *arguments: Any) -> None:
         start = time.process_time()
         self.device.call(binary, *arguments)
         self.seconds += time.process_time() - start
 
-    def run_case(self, q, k, v, d_out=None, schedule="random", **options):
+    def run_case(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        d_out: Tensor | None = None,
+        schedule: str = "random",
+        **options: Any,
+    ) -> dict[str, Any]:
         from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
         from warploom.emulator import Device, matrix
