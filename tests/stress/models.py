@@ -8,6 +8,7 @@ import time
 from itertools import pairwise
 
 import torch
+from einops import rearrange, repeat
 from torch.nn.functional import pad
 
 TILE = 64
@@ -61,7 +62,7 @@ def _buffer(like, fault):
 
 
 def _by_head(x, heads):
-    return x.float().repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1)
+    return repeat(x.float(), "row head dim -> (head group) row dim", group=heads // x.shape[1])
 
 
 def _narrow(x, dtype, fault):
@@ -103,9 +104,9 @@ class _Attention(torch.autograd.Function):
             own_dq, *shared = sequence.backward(_by_head(d_out[queries], q.shape[-2]))
             dq[queries] = _narrow(scratch[queries] + own_dq.transpose(0, 1), q.dtype, ctx.fault)
             for total, x in zip((dk, dv), shared, strict=True):
-                groups = x.unflatten(0, (k.shape[-2], -1))
-                summed = groups[:, 0] if ctx.fault == "forgets-group" else groups.sum(1)
-                total[keys] = _narrow(summed.transpose(0, 1), q.dtype, ctx.fault)
+                groups = rearrange(x, "(head group) row dim -> group row head dim", head=k.shape[-2])
+                summed = groups[0] if ctx.fault == "forgets-group" else groups.sum(0)
+                total[keys] = _narrow(summed, q.dtype, ctx.fault)
         return dq, dk, dv, None, None, None, None
 
 

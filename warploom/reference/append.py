@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from warploom.core.checks import check_flag, check_float, check_like, check_tensor
@@ -63,9 +64,9 @@ class Rotary(NamedTuple):
         dtype = torch.promote_types(x.dtype, torch.float32)
         cos = self.cos[inside].to(dtype).masked_fill((positions > inside)[:, None], torch.nan)
         cos, sin = (each.view(*x.shape[:-2], 1, pairs) for each in (cos, self.sin[inside].to(dtype)))
-        turned, axis = x[..., : 2 * pairs].to(dtype), -1 if self.interleaved else -2
-        a, b = torch.unflatten(turned, -1, (pairs, 2) if self.interleaved else (2, pairs)).unbind(axis)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+        dims = "(pair two)" if self.interleaved else "(two pair)"
+        a, b = rearrange(x[..., : 2 * pairs].to(dtype), f"... {dims} -> two ... pair", two=2)
+        turned = rearrange([a * cos - b * sin, a * sin + b * cos], f"two ... pair -> ... {dims}")
         return torch.cat([turned.to(x.dtype), x[..., 2 * pairs :]], -1)
 
 

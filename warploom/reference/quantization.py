@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 import torch
+from einops import reduce
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -149,7 +150,7 @@ def _head_maxima(per_row: Tensor, rows: _Rows, key_heads: int) -> Tensor:
     key_heads = check_count("key_heads", key_heads)
     if not _divides(key_heads, heads):
         raise ValueError(f"x has {heads} heads, which is not a positive multiple of key_heads, {key_heads}")
-    per_row = per_row.view(*per_row.shape[:-2], key_heads, heads // key_heads).amax(-1)
+    per_row = reduce(per_row, "... (key_head group) 1 -> ... key_head", "max", key_head=key_heads)
     if rows.sequence is None:
         return pad(per_row, (0, 0, 1, 0)).amax(1)  # the 0 serves a length of 0
     maxima = per_row.new_zeros(rows.batch + 1, key_heads)
