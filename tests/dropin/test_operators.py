@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import warploom
 from tests import oracle
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
+from tests.kernels import test_precise as precise
+from tests.kernels.cases import SHIFTED
 from tests.serving.caches import Step
 from tests.tracing import CAPTURES_OF_ANY_SIZE, Trace, assert_identical, capture, export, ints
 from warploom.core.arguments import make_problem
@@ -102,7 +104,7 @@ def test_an_exported_program_is_one_operator_that_reaches_the_kernels(place, tmp
 
 
 @pytest.mark.parametrize("options", [{"precise": True}, {"dropout_p": 0.3}], ids=["precise", "dropout"])
-def test_options_under_compile(options):
+def test_options_under_compile_on_the_reference_path(options):
     def function(q, k, v):
         return warploom.flash_attn_func(q, k, v, **options)
 
@@ -111,6 +113,27 @@ def test_options_under_compile(options):
         torch.manual_seed(0)
         results.append(both_passes(each, transposed(12)))
     assert_identical(*results)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.wide)])
+def test_the_precise_kernels_run_under_compile(machine, backend):
+    """What the forward keeps must pass through the graph, or dQ is as far off as the default's."""
+    case = precise.with_offsets(precise.PACKED.case([40], [150], heads=1, d_lse=False))
+    expected, placed = case.expected(), case.to(machine)
+
+    def attend(q, k, v):
+        return warploom.flash_attn_varlen_func(q, k, v, **placed.options, deterministic=True)
+
+    operands = leaves(*placed[:3])
+    with machine.running():
+        out = capture(attend, None, backend)(*operands)
+        gradients = torch.autograd.grad(out, operands, placed.d_out)
+    assert [(spec.kind, spec.precise) for spec in machine.specs] == [("forward", True), ("backward", True)]
+    assert_within(precise.BUDGET, [out, *gradients], [expected.out, expected.dq, expected.dk, expected.dv])
+
+    q, k, v, d_out = (x[None] for x in case[:4])
+    default = SHIFTED.case(40, 150, d_lse=False)._replace(q=q, k=k, v=v, d_out=d_out).run(machine)
+    assert oracle.relative_error(default.dq[0], expected.dq) > 10 * precise.BUDGET
 
 
 def test_autocast(place):
