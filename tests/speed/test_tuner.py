@@ -6,7 +6,7 @@ import os
 import random
 import re
 import time
-from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,8 +15,11 @@ import torch
 import warploom
 from scripts.tune_for_model import tune_arguments
 from tests.dropin.inputs import run_python
-from tests.kernels.cases import CAUSAL, PACKED, SHIFTED, WIDEST, WINDOW
+from tests.kernels.cases import BIASED, CAUSAL, ODD_SCALE, PACKED, SHIFTED, WIDEST, WINDOW
+from tests.kernels.test_precise import PACKED as PRECISE
 from warploom import Config, cli
+from warploom.harness import judge
+from warploom.harness.workload import Operands, Workload
 from warploom.interface import dispatch
 from warploom.kernels import tuning
 from warploom.store import tables
@@ -184,6 +187,14 @@ def test_the_shipped_table_is_legal_and_covers_both_architectures():
         assert entry.config in tuning.legal_configs(SPEC._replace(**entry.kernel))
 
 
+def test_the_docs_give_the_shipped_tables_rates():
+    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
+    for entry in tables.read(tables.SHIPPED):
+        _, below = page.split("| {arch} (".format(**entry.kernel))
+        rate = re.search(r"\| {kind}, {qk_dim}, {mask} \| (\d+) /".format(**entry.kernel), below)[1]
+        assert float(rate) == float(f"{entry.tflops:.2g}"), entry
+
+
 def test_the_model_leaves_a_measured_entry(table, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     table.write_text(FORMAT_1)
@@ -230,10 +241,9 @@ def test_a_search_survives_a_hang_and_a_crash_and_resumes(table):
 
 def test_a_wrong_or_spilling_candidate_is_rejected(monkeypatch):
     spec = SHIFTED.spec("forward", "sm90")
-    monkeypatch.setattr(trials, "_BUDGET", 0.001)  # less than bf16 can give
-    assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected.startswith(
-        "is wrong by 0.2"
-    )
+    monkeypatch.setitem(judge._BUDGETS, torch.bfloat16, 0.001)  # less than bf16 can give
+    outcome = trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu")
+    assert outcome.rejected.startswith("is wrong: out is off by 0.2")
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 24)})
     assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected == "spills 24 bytes"
 
@@ -242,34 +252,39 @@ def test_a_wrong_or_spilling_candidate_is_rejected(monkeypatch):
 @pytest.mark.parametrize("length", [48, 8192])
 def test_each_kernel_that_is_timed_has_been_checked(device, length, monkeypatch):
     """The timing's own lengths and batch can ask for another kernel than the job names."""
-    checked, timed, of = [], [], trials.Operands.of
+    checked, timed, operands_on = [], [], Workload.operands
 
-    def on_no_device(spec, shape, batch, len_q, len_k, heads=1, device=None):
-        with monkeypatch.context() as patch:
-            patch.setattr("torch.randn", lambda *size, dtype, **_: torch.empty(size, dtype=dtype))
-            return of(spec, shape, batch, len_q, len_k)
+    def ours(operands, kind, config):
+        timed.append(operands.workload.spec(kind, "sm90", config))
+        return dict
 
-    def error(kernel, operands, device):
-        checked.append(operands.kernel(kernel))
-        return 0.0
-
-    monkeypatch.setattr(trials.Operands, "of", on_no_device)
-    monkeypatch.setattr(
-        trials.Operands, "prepare", lambda operands, spec: timed.append(operands.kernel(spec))
-    )
-    monkeypatch.setattr(trials, "traced", lambda spec, operands: operands.prepare(spec))
-    monkeypatch.setattr(trials, "_error", error)
-    monkeypatch.setattr(trials, "gpu_seconds", lambda _: [1.0])
+    monkeypatch.setattr(Workload, "operands", lambda workload, _: operands_on(workload, "meta"))
+    monkeypatch.setattr(Operands, "ours", ours)
+    monkeypatch.setattr(trials, "_judge", lambda spec, call, _: checked.append(trials.kernel_of(spec, call)))
+    monkeypatch.setattr(trials, "median_seconds", lambda *_: [1.0])
     monkeypatch.setattr(trials.attention, "_cost", lambda *_: (len(timed), 1.0))
     monkeypatch.setattr(trials.targets, "compiled", lambda _: SimpleNamespace(cubin=b""))
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 0)})
-    monkeypatch.setattr("torch.cuda.device", nullcontext)
     for variant, kind in itertools.product([CAUSAL, SHIFTED, PACKED, WINDOW], ["forward", "backward"]):
         spec = variant.spec(kind, "sm90")
         assert not trials.try_candidate(spec, search.shape_for(spec, length), device).rejected
         assert set(checked) == set(timed) != set()
         checked.clear()
         timed.clear()
+
+
+@pytest.mark.parametrize("kind", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        SHIFTED,
+        *(pytest.param(x, marks=pytest.mark.wide) for x in (PACKED, WINDOW, BIASED, ODD_SCALE, PRECISE)),
+    ],
+    ids=str,
+)
+def test_a_sound_kernel_passes_the_check(arch, variant, kind):
+    spec = variant.spec(kind, arch)
+    trials._judge(spec, trials.small_call(spec, search.shape_for(spec, 8192)), "cpu")
 
 
 def test_the_command_writes_a_table_that_a_new_process_uses(table, capsys):
