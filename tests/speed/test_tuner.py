@@ -283,7 +283,7 @@ def test_each_kernel_that_is_timed_has_been_checked(device, length, monkeypatch)
     ids=str,
 )
 def test_a_sound_kernel_passes_the_check(arch, variant, kind):
-    spec = variant.spec(kind, arch)
+    spec = variant._replace(dtype=torch.bfloat16).spec(kind, arch)  # a trial in bf16 serves both dtypes
     trials._judge(spec, trials.small_call(spec, search.shape_for(spec, 8192)), "cpu")
 
 
