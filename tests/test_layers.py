@@ -152,3 +152,17 @@ warploom.core.conditions.has_memory(torch.ones(1))
     at_import, later = printed.split("imported\n")
     assert private(at_import) == set()
     assert "torch._C._has_storage" in private(later)  # so the probe does see such a call
+
+
+def test_the_interface_stays_small():
+    assert sum(len(path.read_text().splitlines()) for path in ROOT.glob("interface/*.py")) < 1600
+
+
+def test_an_operation_on_scores_is_named_in_few_files():
+    """It reaches the main loops through the chain in kernels/common/scores.py."""
+    lower = ORDER[ORDER.index("interface") :]
+    naming = [
+        name for name, path in MODULES.items() if within(name, *lower) and "softcap" in path.read_text()
+    ]
+    assert not [name for name in naming if within(name, *FAMILIES)]
+    assert len(naming) <= 10, naming

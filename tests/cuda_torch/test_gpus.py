@@ -13,7 +13,7 @@ import warploom
 from tests import oracle
 from tests.dropin.test_devices import DENSE, PACKED, both_passes, judge
 from tests.kernels.machine import Machine
-from warploom.interface import dispatch
+from warploom.interface import notices
 
 AMPERE = Machine("sm80", "cuda:4")
 BOTH = ["_flash_attention_forward", "_flash_attention_backward"]
@@ -21,7 +21,7 @@ BOTH = ["_flash_attention_forward", "_flash_attention_backward"]
 
 @pytest.fixture(autouse=True)
 def _afresh(monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     mock_launches.log.clear()
     mock_torch.fused_calls.clear()
 

@@ -22,7 +22,7 @@ from tests.serving.caches import FP8, Step
 from warploom import cli
 from warploom.commands import precompile
 from warploom.core.arguments import make_problem
-from warploom.interface import dispatch, targets
+from warploom.interface import dispatch, notices, signature, targets
 from warploom.kernels.spec import Config, KernelSpec, most_blocks, plan_ints
 from warploom.native.binary import Binary
 from warploom.store import bundle, cache
@@ -242,10 +242,10 @@ def test_the_convention_changes_with_the_kernels_arguments(monkeypatch):
             )
         )
 
-    spec_for, target = dispatch.spec_for, targets.Target(ARCH, 7, lambda _: record)
+    kernel_for, target = dispatch.kernel_for, targets.Target(ARCH, 7, lambda _: record)
     monkeypatch.setattr(dispatch, "target_of", lambda _: target)
     old = {"config": Config(16, 32, 2), "revision": 0}
-    monkeypatch.setattr(warploom.interface.launch, "spec_for", lambda *a: spec_for(*a)._replace(**old))
+    monkeypatch.setattr(dispatch, "kernel_for", lambda *a: kernel_for(*a)._replace(**old))
     DENSE._replace(mask="full").case(40, 50).attend()
     PACKED._replace(alibi=True, softcap=True, deterministic=True).case([9, 31], [50, 0], sinks=True).attend()
     DENSE._replace(precise=True).case(40, 40).attend()
@@ -391,11 +391,11 @@ def test_a_bundle_holds_several_configs_and_calls_get_the_first(folder):
 def test_an_old_kernel_that_may_be_wrong_for_a_call_warns_once(
     len_k, options, fault, revision, folder, monkeypatch
 ):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     q, k = (torch.zeros(1, rows, 1, 64).bfloat16() for rows in (8, len_k))
-    spec = dispatch.default_spec("forward", make_problem(q, k, k, **options), ARCH)._replace(
-        revision=revision
-    )
+    spec = signature.default_kernel(
+        signature.signature_of(make_problem(q, k, k, **options)), "forward", ARCH
+    )._replace(revision=revision)
     bundle.add(folder, {spec: stand_in(spec)}, {})
     with warploom.emulate(ARCH), warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
@@ -408,7 +408,10 @@ def test_an_old_kernel_that_may_be_wrong_for_a_call_warns_once(
 def test_the_passes_of_a_precise_call_with_a_sink_come_from_one_revision(folder):
     q, options = torch.zeros(1, 8, 1, 64).bfloat16(), {"precise": True, "learnable_sink": torch.zeros(1)}
     problem = make_problem(q, q, q, **options)
-    specs = [dispatch.default_spec(kind, problem, ARCH) for kind in ("forward", "backward")]
+    specs = [
+        signature.default_kernel(signature.signature_of(problem), kind, ARCH)
+        for kind in ("forward", "backward")
+    ]
     bundle.add(folder, {specs[0]: stand_in(SPEC), specs[1]._replace(revision=0): stand_in(SPEC)}, {})
     with warploom.emulate(ARCH), pytest.raises(RuntimeError, match="from two releases"):
         warploom.explain(q, q, q, **options)

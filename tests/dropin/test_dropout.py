@@ -10,7 +10,7 @@ import warploom
 from tests import oracle
 from tests.dropin.inputs import assert_within, leaves, normal
 from tests.tracing import Trace, assert_identical, ints
-from warploom.interface import dispatch, targets
+from warploom.interface import dispatch, notices, targets
 
 
 def seeded(seed, function, *args, **options):
@@ -87,7 +87,7 @@ def test_a_device_with_kernels_warns_once(arch, monkeypatch):
             warploom.flash_attn_func(x, x, x, dropout_p=0.1)
         lenient = targets.target_of(x)._replace(strict=False)
     monkeypatch.setattr(dispatch, "target_of", lambda _: lenient)
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
     with pytest.warns(RuntimeWarning, match="dropout_p") as caught:
         warploom.flash_attn_func(x, x, x, dropout_p=0.1)

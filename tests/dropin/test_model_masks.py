@@ -14,7 +14,7 @@ from tests.dropin.inputs import normal
 from tests.dropin.models import DOCUMENTS, assert_logits, left_padded, positions_of, tiny, tokens, using
 from warploom.integrations.transformers.attention import attention
 from warploom.integrations.transformers.band import BandMask
-from warploom.interface import dispatch
+from warploom.interface import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:warploom takes")
 
@@ -117,25 +117,25 @@ def test_what_hooks_and_generate_do_to_a_mask_builds_no_matrix():
 
 
 def test_reading_the_matrix_warns_and_leaves_the_band_in_force(monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     mask, _ = masks()
     with pytest.warns(RuntimeWarning, match="reads its mask as a matrix"):
         mask.sum()
     attention(torch.nn.Module(), Q, K, V, mask)
-    assert len(dispatch._warned) == 1
+    assert len(notices._warned) == 1
 
 
 @pytest.mark.parametrize("kept", [0, 1, 7])
 @pytest.mark.parametrize("case", ["padded", "packed"])
 @torch.no_grad()
 def test_gemma4_keeps_the_last_rows_of_its_mask(case, kept, monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     model, ids = tiny("gemma4_text"), tokens(2, 20)
     inputs = (
         {"attention_mask": left_padded()} if case == "padded" else {"position_ids": positions_of(DOCUMENTS)}
     )
     ours = model(ids, logits_to_keep=kept, **inputs).logits[:, -14:]
-    assert not dispatch._warned
+    assert not notices._warned
     # Without a cache, eager attention parts the documents too.
     eager = using("eager", model)(ids, use_cache=False, **inputs).logits
     assert_logits(ours, eager[:, -ours.shape[1] :])

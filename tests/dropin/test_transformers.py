@@ -13,7 +13,7 @@ from tests.dropin import models
 from tests.dropin.inputs import assert_within, run_python
 from tests.dropin.models import CASES, DOCUMENTS, assert_logits, positions_of, tiny, tokens, using
 from tests.tracing import Trace, ints
-from warploom.interface import dispatch
+from warploom.interface import notices
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOLES = torch.tensor([[1] * 20, [0, 1, 1, 0, 0] + [1] * 12 + [0] * 3])
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error:warploom takes")
 
 @pytest.fixture(autouse=True)
 def _warn_afresh(monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
 
 
 @pytest.mark.parametrize("case", CASES)

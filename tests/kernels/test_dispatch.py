@@ -9,7 +9,7 @@ import warploom
 from tests import oracle
 from tests.kernels.cases import CAPPED, CAUSAL, PACKED, SHARED, SHIFTED, assert_same_bits
 from tests.tracing import Trace
-from warploom.interface import dispatch, targets
+from warploom.interface import dispatch, notices, targets
 from warploom.store import cache
 
 
@@ -31,7 +31,7 @@ OBSTACLES = {
 def gpu_without_kernels(arch, monkeypatch):
     """A target as a real GPU has it: not strict. Calls that fall back never ask it for a function."""
     monkeypatch.setattr(dispatch, "target_of", lambda _: targets.Target(arch, 132, None))
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     monkeypatch.delenv("WARPLOOM_STRICT", raising=False)
 
 

@@ -10,6 +10,7 @@ import warploom.kernels
 from tests.kernels.cases import SHIFTED
 from warploom.core.arguments import make_problem
 from warploom.interface import launch
+from warploom.interface.dispatch import Route
 from warploom.interface.targets import Target
 from warploom.kernels import abi
 from warploom.kernels.spec import REVISION
@@ -38,10 +39,8 @@ def test_one_line_adds_an_argument_and_earlier_kernels_do_without_it(monkeypatch
     case, spec, calls = SHIFTED.case(3, 5, sinks=True), SHIFTED.spec("forward", "sm90"), []
     problem = make_problem(*case[:3], **case.options)
     for revision in REVISION, REVISION - 1:
-        monkeypatch.setattr(
-            launch, "spec_for", lambda *_, revision=revision: spec._replace(revision=revision)
-        )
-        launch.forward(problem, Target("sm90", 1, lambda spec: lambda *values: calls.append(values)))
+        target = Target("sm90", 1, lambda spec: lambda *values: calls.append(values))
+        launch.forward(problem, Route(target, spec._replace(revision=revision)))
     assert torch.equal(calls[0][-1], case.options["learnable_sink"])
     assert len(calls[0]) == len(abi.arguments(spec)) == len(calls[1]) + 1
     assert "more" in abi.record("options")._fields

@@ -12,6 +12,7 @@ from tests.kernels.cases import SHIFTED
 from tests.mock_cuda.site import torch_attention
 from tests.tracing import Trace, ints
 from warploom.integrations import sdpa
+from warploom.interface import notices
 from warploom.reference.attention import flash
 
 OPS = {"_flash_attention_forward", "_flash_attention_backward"}
@@ -99,7 +100,7 @@ def test_a_gradient_for_the_lse_keeps_the_backward_here():
 
 @pytest.mark.filterwarnings("ignore:Warning only once")
 def test_the_provider_passes_on_what_no_kernel_takes(monkeypatch):
-    monkeypatch.setattr(warploom.interface.dispatch, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     override, (q, k, v) = sdpa.Override("CPU"), SHIFTED.case(20, 30)[:3]
     try:
         with pytest.warns(RuntimeWarning, match="takes torch's own flash attention: q is on cpu"):

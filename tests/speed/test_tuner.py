@@ -41,7 +41,7 @@ def table(tmp_path, monkeypatch):
 
     def forget():
         tables._tables.cache_clear()
-        dispatch._spec.cache_clear()
+        dispatch.kernel_for.cache_clear()
 
     monkeypatch.setenv("WARPLOOM_TUNING", str(tmp_path / "tuning.json"))
     forget()

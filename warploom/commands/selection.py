@@ -9,14 +9,15 @@ import torch
 
 from warploom.core.arguments import make_problem
 from warploom.core.problem import Problem
-from warploom.interface import dispatch, targets
+from warploom.interface import signature, targets
+from warploom.interface.signature import default_kernel, signature_of
 from warploom.kernels import tuning
 from warploom.kernels.spec import KernelSpec
 
 _MASKS: dict[str, dict[str, Any]] = {
     "full": {},
     "causal": {"causal": True},
-    "window": {"window_size": (dispatch.NARROW_WINDOW, 0)},
+    "window": {"window_size": (signature.NARROW_WINDOW, 0)},
 }
 # The values do not matter: each stands for all the calls that get the same kernel.
 _FEATURES: dict[str, dict[str, Any]] = {
@@ -76,13 +77,13 @@ def local_architectures() -> list[str]:
 def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[KernelSpec]:
     """They come from the dispatcher itself, so they are the ones that calls will ask for."""
     found = (
-        dispatch.default_spec(kind, problem, arch, kind == "backward" and "deterministic" in features)
+        default_kernel(signature_of(problem), kind, arch, kind == "backward" and "deterministic" in features)
         for arch in architectures
         for problem, features in _problems(arguments)
         for kind in arguments.passes
     )
     serving = (
-        dispatch.default_spec("forward", problem, arch)
+        default_kernel(signature_of(problem), "forward", arch)
         for arch in architectures
         for plain, _ in _problems(arguments)
         for problem in _serving_problems(plain, arguments)
@@ -95,7 +96,7 @@ def _problems(arguments: argparse.Namespace) -> Iterator[tuple[Problem, list[str
     axes = arguments.dims, arguments.dtypes, arguments.masks, arguments.layouts
     for (qk_dim, v_dim), dtype, mask, layout, *chosen in itertools.product(*axes, *switches):
         features = list(itertools.chain(*chosen))
-        keys, batch = 2 if layout == "unequal" else 1, dispatch.SHORT_BATCH if "short" in features else 1
+        keys, batch = 2 if layout == "unequal" else 1, signature.SHORT_BATCH if "short" in features else 1
         q, k, v = (
             torch.empty(batch, rows, 1, dim, dtype=getattr(torch, dtype), device="meta")
             for rows, dim in ((1, qk_dim), (keys, qk_dim), (keys, v_dim))
@@ -110,7 +111,7 @@ def _serving_problems(plain: Problem, arguments: argparse.Namespace) -> Iterator
     """Both the short kernel, for decoding, and the tall one."""
     if plain.precise or not arguments.page_sizes:
         return
-    axes = arguments.page_sizes, arguments.groups, arguments.caches, (1, dispatch.SHORT_ROWS + 1)
+    axes = arguments.page_sizes, arguments.groups, arguments.caches, (1, signature.SHORT_ROWS + 1)
     for page_size, group, cache, rows in itertools.product(*axes):
         q_dtype, cache_dtype = _CACHES[cache]
         q = plain.q.new_empty((1, rows, group, plain.q.shape[-1]), dtype=q_dtype)
@@ -130,8 +131,8 @@ def positive(text: str) -> int:
 
 
 def _page_size(text: str) -> int:
-    if not text.isdecimal() or int(text) % dispatch.PAGE_STEP:
-        raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a multiple of {dispatch.PAGE_STEP}")
+    if not text.isdecimal() or int(text) % signature.PAGE_STEP:
+        raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a multiple of {signature.PAGE_STEP}")
     return int(text)
 
 

@@ -23,7 +23,7 @@ from warploom.core.checks import (
     check_tensor,
     checks_values,
 )
-from warploom.core.conditions import is_traced, known, varies
+from warploom.core.conditions import is_autocast, is_traced, known, varies
 from warploom.core.problem import DENSE, FP8_DTYPES, NO_DESCALES, Configs, Descales, Lengths, Problem
 from warploom.kernels.spec import Config
 
@@ -91,7 +91,7 @@ def make_problem(
     )
     if cap < 0:
         raise ValueError(f"softcap must be positive, or 0 for none, not {softcap}")
-    left, right = (None, None) if window_size is NO_WINDOW else _window(window_size)
+    left, right = _window(window_size)
     if causal is not False and check_flag("causal", causal):
         right = 0
     if alibi_slopes is not None:
@@ -106,6 +106,7 @@ def make_problem(
     if precise and is_fp8:
         raise ValueError(f"precise=True is for the backward, and k is {k.dtype}, which has none")
     splits = None if num_splits is None else check_count("num_splits", num_splits)
+    # Named arguments would cost an eager call 2% of its time.
     problem = Problem(
         q, k, v, batch, q_lengths, k_lengths, scale, left, right, aligned, cap, alibi_slopes, learnable_sink,
         precise, NO_DESCALES, None, page_table, splits,
@@ -150,9 +151,7 @@ def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_
 def autocast_dtype(q: Any) -> torch.dtype | None:
     if not (torch._C._is_any_autocast_enabled() and isinstance(q, Tensor)):
         return None
-    device = q.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on else None
+    return torch.get_autocast_dtype(q.device.type) if is_autocast(q) else None
 
 
 def _is_castable(x: Any) -> bool:
@@ -206,11 +205,8 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, packed_q: bool, packed_k: b
     check_tensor("q", q)
     check_tensor("k", k, q)
     check_tensor("v", v, q)
-    q_shape, k_shape, v_shape = (
-        tuple(q.shape),
-        tuple(k.shape),
-        tuple(v.shape),
-    )  # they slice faster than a Size
+    # Tuples slice faster than a torch.Size does.
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     if len(q_shape) != 4 - packed_q:
         _refuse_rank("q", q_shape, "cu_seqlens_q", packed_q)
     if len(k_shape) != 4 - packed_k:
@@ -315,7 +311,8 @@ def _is_config(value: Any) -> bool:
 
 
 def _window(window_size: Window) -> tuple[int | None, int | None]:
-    if window_size is None:
+    # The compiler of torch 2.11 cannot tell whether two tuples are the same.
+    if window_size is None or (not torch.compiler.is_compiling() and window_size is NO_WINDOW):
         return None, None
     try:
         left, right = window_size

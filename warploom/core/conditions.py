@@ -31,6 +31,13 @@ def is_traced(*tensors: Tensor | None) -> bool:
     )
 
 
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for x's device. The compiler of torch 2.11 cannot ask which devices have one."""
+    device = x.device.type
+    has_one = device != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(device)
+    return has_one and torch.is_autocast_enabled(device)
+
+
 def in_forward_mode() -> bool:
     """Whether a tensor may carry a tangent."""
     return forward_ad._current_level >= 0

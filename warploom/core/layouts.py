@@ -1,7 +1,5 @@
 """Which tensors TMA can read and write where they lie."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -21,8 +19,9 @@ def is_mappable(x: Tensor) -> bool:
 
 def readable(x: Tensor) -> Tensor:
     """The tensor as (batch, length, heads, dim), copied only if TMA cannot read it."""
-    # `contiguous` would keep a misaligned pointer.
-    return batched(x if is_mappable(x) else x.clone(memory_format=torch.contiguous_format))
+    if x.data_ptr() % _ALIGNMENT or not (x.is_contiguous() or is_mappable(x)):
+        x = x.clone(memory_format=torch.contiguous_format)  # `contiguous` would keep a misaligned pointer
+    return x if x.ndim == 4 else x[None]
 
 
 def batched(x: Tensor) -> Tensor:
@@ -30,14 +29,10 @@ def batched(x: Tensor) -> Tensor:
 
 
 def writable(
-    buffer: Tensor | None,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    others: Iterable[Tensor],
+    buffer: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """The caller's buffer if a kernel can write it while it uses `others`, or else a new tensor."""
-    if buffer is not None and is_mappable(buffer) and not any(overlap(buffer, other) for other in others):
+    """The caller's buffer if TMA can write it, or else a new tensor."""
+    if buffer is not None and is_mappable(buffer):
         return buffer
     return allocate(shape, dtype, device)
 

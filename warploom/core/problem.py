@@ -1,6 +1,6 @@
 """An attention call after its arguments are checked: what every path computes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,11 +83,11 @@ class Problem(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        """All that a kernel reads, with q, k and v first."""
-        first = self.q, self.k, self.v, self.sink, self.alibi_slopes, self.page_table, self.dropped
+        """All that a kernel reads."""
+        operands = self.q, self.k, self.v, self.sink, self.alibi_slopes, self.page_table, self.dropped
         if self.q_lengths is self.k_lengths is DENSE and self.descales is NO_DESCALES:
-            return first
-        return first + self.q_lengths + self.k_lengths + self.descales
+            return operands
+        return (*operands, *self.q_lengths, *self.k_lengths, *self.descales)
 
     @property
     def serving(self) -> bool:
@@ -116,12 +116,12 @@ class Problem(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        shape, v_dim = tuple(self.q.shape), self.v.shape[-1]
+        shape, v_dim = self.q.shape, self.v.shape[-1]
         return (shape[0], shape[1], shape[2], v_dim) if len(shape) == 4 else (shape[0], shape[1], v_dim)
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
-        shape = tuple(self.q.shape)
+        shape = self.q.shape
         return (shape[0], shape[2], shape[1]) if len(shape) == 4 else (shape[1], shape[0])
 
     @property
@@ -140,25 +140,3 @@ class Problem(NamedTuple):
     def differentiable(self) -> tuple[Tensor, ...]:
         """The inputs that can have a gradient."""
         return (self.q, self.k, self.v) if self.sink is None else (self.q, self.k, self.v, self.sink)
-
-
-def save(ctx: Any, problem: Problem, *results: Tensor) -> None:
-    """Keep what the backward needs in an autograd context.
-
-    Every tensor goes through `save_for_backward`, so that checkpointing can free it and an in-place edit
-    is noticed.
-    """
-    lengths = problem.q_lengths + problem.k_lengths
-    ctx.save_for_backward(*problem[:3], problem.alibi_slopes, problem.sink, *lengths, *results)
-    ctx.options = problem.scale, problem.left, problem.right, problem.bottom_right, problem.softcap
-    ctx.others = problem.batch, problem.precise, problem.dropout, problem.configs
-    ctx.set_materialize_grads(False)
-
-
-def restore(ctx: Any) -> tuple[Problem, list[Tensor]]:
-    """The problem, and the forward's results."""
-    q, k, v, slopes, sink, q_offsets, q_used, k_offsets, k_used, *results = ctx.saved_tensors
-    lengths = Lengths(q_offsets, q_used), Lengths(k_offsets, k_used)
-    batch, precise, dropout, configs = ctx.others
-    fields: tuple[Any, ...] = q, k, v, batch, *lengths, *ctx.options, slopes, sink, precise
-    return Problem(*fields, dropout=dropout, configs=configs), results  # type: ignore[misc]

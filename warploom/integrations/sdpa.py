@@ -8,7 +8,7 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
-from warploom.interface import dispatch
+from warploom.interface import notices
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
 from warploom.interface.targets import target_of
 
@@ -30,7 +30,7 @@ class Override:
                 served = op.default.has_kernel_for_dispatch_key(dispatch_key)
                 earlier = torch.library.get_kernel(op.default, dispatch_key) if served else None
                 kernel = partial(_call, op.default._schema, function, earlier)
-                self._library.impl(name, kernel, dispatch_key, with_keyset=True)
+                self._library.impl(name, kernel, dispatch_key, with_keyset=True, allow_override=True)
 
     def remove(self) -> None:
         self._library._destroy()
@@ -45,8 +45,8 @@ def _call(
     target = target_of(given["query"])
     lacking = next((name for name in ("dropout_p", "return_debug_mask") if given.get(name)), None)
     if earlier is not None and (lacking or target is None):
-        reason = f"the kernels have no {lacking}" if target else dispatch.no_kernels(given["query"])
-        dispatch.fall_back(reason, target, "torch's own flash attention")
+        reason = f"the kernels have no {lacking}" if target else notices.no_kernels(given["query"])
+        notices.fall_back(reason, target, "torch's own flash attention")
         return earlier.call_boxed(keys, *arguments, **keywords)
     if lacking:
         raise NotImplementedError(f"warploom's flash attention provider does not have {lacking}")

@@ -13,8 +13,9 @@ from warploom.core.conditions import is_traced
 from warploom.core.dropout import check_dropout, with_dropout
 from warploom.core.layouts import deliver
 from warploom.core.problem import Problem
-from warploom.interface import dispatch, execute, ops
-from warploom.interface.autograd import Attention
+from warploom.interface import autograd, dispatch, execute, ops
+from warploom.interface.notices import no_kernels
+from warploom.interface.signature import NO_DROPOUT
 from warploom.interface.targets import target_of
 from warploom.reference import attention as reference
 
@@ -142,12 +143,12 @@ def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tens
     results: Sequence[Tensor]
     if is_traced(buffer, *problem.tensors):
         results = ops.forward(problem, deterministic)
-    elif (target := dispatch.route(problem)) is None:
+    elif (route := dispatch.route(problem)) is None:
         results = _by_reference(problem, return_lse)
     elif problem.needs_gradient:
-        results = Attention.apply(problem, target, deterministic, *problem.differentiable)  # type: ignore[no-untyped-call]
+        results = autograd.record(problem, route, deterministic, *problem.differentiable)
     else:
-        results = execute.forward(problem, target, None if problem.cast_to else buffer)
+        results = execute.forward(problem, route, None if problem.cast_to else buffer)
     out = results[0] if problem.cast_to is None else results[0].to(problem.cast_to)
     out = out if buffer is None else deliver(out, buffer)
     return (out, results[1]) if return_lse else out
@@ -157,7 +158,7 @@ def _by_reference(problem: Problem, return_lse: bool) -> Sequence[Tensor]:
     if problem.q.is_cuda and not return_lse and (out := reference.by_sdpa(problem)) is not None:
         return (out,)
     if problem.needs_gradient:
-        out, lse = Attention.apply(problem, None, False, *problem.differentiable)  # type: ignore[no-untyped-call]
+        out, lse = autograd.record(problem, None, False, *problem.differentiable)
     else:
         out, lse = reference.forward(problem)
     return out, lse.to(problem.lse_dtype)
@@ -197,20 +198,19 @@ def explain(
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
     problem = problem_for("explain", q, k, v, options)
-    ordered = execute.wants_determinism(check_flag("deterministic", deterministic))
+    deterministic = check_flag("deterministic", deterministic)
     check_flag("return_lse", return_lse)
     if out is not None:
         check_out(problem, out)
     if check_dropout(dropout_p):
-        return Explanation(reason=dispatch.NO_DROPOUT)
+        return Explanation(reason=NO_DROPOUT)
     target = target_of(q)
     if target is None:
-        return Explanation(reason=f"q is on {q.device}, which is not a GPU that warploom has kernels for")
+        return Explanation(reason=no_kernels(q))
     if dispatch.is_empty(problem):
         return Explanation(reason="there are no queries or no keys")
-    if reason := dispatch.obstacle(problem):
-        return Explanation(reason=reason)
-    forward = dispatch.spec_for("forward", problem, target.arch)
+    if isinstance(forward := dispatch.choose(problem, "forward", target.arch), str):
+        return Explanation(reason=forward)
     if problem.fp8 or problem.page_table is not None:
         return Explanation(forward.name)
-    return Explanation(forward.name, dispatch.spec_for("backward", problem, target.arch, ordered).name)
+    return Explanation(forward.name, dispatch.spec_for("backward", problem, target.arch, deterministic).name)

@@ -14,18 +14,21 @@ from warploom.core.arguments import (
     cast_like,
     make_problem,
 )
-from warploom.core.buffers import check_apart, check_editable, check_writable
 from warploom.core.checks import (
     check_count,
     check_flag,
-    check_indices,
-    check_like,
-    check_local,
     check_no_gradient,
-    check_tensor,
     checks_values,
 )
-from warploom.core.conditions import has_memory, is_traced, known
+from warploom.core.conditions import is_traced
+from warploom.core.kvcache import (
+    check_cache,
+    check_fits,
+    check_writes,
+    lengths_for,
+    overflow_moves_queries,
+    table_for,
+)
 from warploom.core.problem import Lengths, Problem
 from warploom.interface.attention import attend, check_out
 from warploom.interface.targets import target_of
@@ -67,14 +70,14 @@ def flash_attn_with_kvcache(
     The caches are (batch, capacity, heads, dim), or (pages, page size, heads, dim) with a `page_table`.
     `cache_seqlens` is left as it is. Rows that do not fit are dropped. There is no backward.
     """
-    batch = _check_cache(q, k_cache, v_cache, cu_seqlens_q)
-    table = _table(q, k_cache, batch, page_table, cache_batch_idx)
+    batch = check_cache(q, k_cache, v_cache, cu_seqlens_q)
+    table = table_for(q, k_cache, batch, page_table, cache_batch_idx)
     if table is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
     if not (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
         cache_seqlens = check_count("cache_seqlens", cache_seqlens)
-    lengths = before = _lengths(q, batch, capacity, cache_seqlens)
+    lengths = before = lengths_for(q, batch, capacity, cache_seqlens)
     if k is not None or v is not None:
         if k is None or v is None or before is None:
             raise ValueError("to append to the cache, give all of k, v and cache_seqlens")
@@ -91,7 +94,7 @@ def flash_attn_with_kvcache(
     elif cu_seqlens_k_new is not None:
         raise ValueError("cu_seqlens_k_new is given, but k is not")
     if lengths is not None and checks_values(q):
-        _check_fits(cache_seqlens, lengths, capacity)
+        check_fits(cache_seqlens, lengths, capacity)
     problem = make_problem(
         q,
         k_cache,
@@ -127,9 +130,11 @@ def flash_attn_with_kvcache(
         return attend(_for_kernels(problem, cache_seqlens), False, return_lse, out)
 
     check_flag("return_lse", return_lse)
-    _check_writes(problem, k, v, rotary, out)
+    if out is not None:
+        check_out(problem, out)
+    check_writes(problem, k, v, rotary is not None, out)
     is_known_to_fit = isinstance(cache_seqlens, int) and k.ndim == 4
-    if not is_known_to_fit and _overflow_moves_queries(problem):
+    if not is_known_to_fit and overflow_moves_queries(problem):
         problem = problem._replace(dropped=(lengths - capacity).clamp(min=0))
     if rotary:
         check_no_gradient("flash_attn_with_kvcache", rotary_cos=rotary_cos, rotary_sin=rotary_sin)
@@ -147,25 +152,6 @@ def flash_attn_with_kvcache(
         raise
 
 
-def _check_writes(problem: Problem, k: Tensor, v: Tensor, rotary: Rotary | None, out: Tensor | None) -> None:
-    if out is not None:
-        check_out(problem, out)
-    for name, cache in ("k_cache", problem.k), ("v_cache", problem.v):
-        check_writable(name, cache)
-        check_editable(name, cache)
-        check_apart(**{name: cache}, out=out)
-    # A latent cache's values are the leading dims of its keys. Then both writes agree.
-    is_latent = _coincide(problem.k, problem.v) and _coincide(k, v)
-    if not (is_latent and rotary is None and problem.descales.k is problem.descales.v):
-        check_apart(k_cache=problem.k, v_cache=problem.v)
-
-
-def _coincide(a: Tensor, b: Tensor) -> bool:
-    if a is b:
-        return True
-    return has_memory(a) and has_memory(b) and a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
-
-
 def _for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows: int = 0) -> Problem:
     """No kernel reads fp32. Under autocast they get the rows in use, if the host knows which those are."""
     if problem.cast_to is None or problem.k.dtype != torch.float32 or problem.page_table is not None:
@@ -174,79 +160,6 @@ def _for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows:
         return problem
     k, v = (x[:, : cache_seqlens + new_rows].to(problem.cast_to) for x in (problem.k, problem.v))
     return problem._replace(q=problem.q.to(problem.cast_to), k=k, v=v, cast_to=None)
-
-
-def _check_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tensor | None) -> int:
-    """Returns the batch size."""
-    check_local("q", q)
-    for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
-        check_tensor(name, cache, q)
-        if cache.ndim != 4:
-            raise ValueError(f"{name} must be (batch or pages, rows, heads, dim), not {tuple(cache.shape)}")
-    check_like("v_cache", v_cache, (*k_cache.shape[:3], v_cache.shape[3]), k_cache.dtype, k_cache, "k_cache")
-    if q.ndim != (4 if cu_seqlens_q is None else 3):
-        raise ValueError(
-            f"q must be (batch, length, heads, dim), or packed with cu_seqlens_q, not {tuple(q.shape)}"
-        )
-    if k_cache.shape[3] != q.shape[-1]:
-        raise ValueError(f"k_cache has head dim {k_cache.shape[3]}, but q has {q.shape[-1]}")
-    if cu_seqlens_q is None:
-        return q.shape[0]
-    check_indices("cu_seqlens_q", cu_seqlens_q, q, "q")
-    return max(cu_seqlens_q.shape[0] - 1, 0)
-
-
-def _table(
-    q: Tensor, k_cache: Tensor, batch: int, page_table: Tensor | None, entries: Tensor | None
-) -> Tensor | None:
-    """The page table for this batch. An entry of a cache without pages is one long page."""
-    if page_table is not None:
-        check_indices("page_table", page_table, q, "q", rank=2)
-    name, count = ("k_cache", k_cache.shape[0]) if page_table is None else ("page_table", page_table.shape[0])
-    if entries is None:
-        if count < batch or (count > batch and page_table is not None):
-            raise ValueError(f"q has a batch of {batch}, but {name} has a batch of {count}")
-        return page_table
-    check_like("cache_batch_idx", entries, (batch,), torch.int32, q)
-    if checks_values(q):
-        for index, entry in enumerate(entries.tolist()):
-            if not 0 <= entry < count:
-                raise ValueError(f"cache_batch_idx[{index}] is {entry}, but {name} has a batch of {count}")
-    if page_table is None:
-        return entries[:, None]
-    if batch and not count:
-        raise ValueError("page_table has no rows for cache_batch_idx to choose from")
-    inside = entries.clamp(0, count - 1)
-    return page_table[inside].masked_fill((inside != entries)[:, None], -1)
-
-
-def _lengths(q: Tensor, batch: int, capacity: int, cache_seqlens: int | Tensor | None) -> Tensor | None:
-    if isinstance(cache_seqlens, Tensor):
-        check_like("cache_seqlens", cache_seqlens, (batch,), torch.int32, q)
-        return cache_seqlens
-    if cache_seqlens is None:
-        return None
-    if cache_seqlens > capacity:
-        raise ValueError(f"cache_seqlens is {cache_seqlens}, but the cache holds {capacity} rows")
-    return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
-
-
-def _check_fits(cache_seqlens: Any, lengths: Tensor, capacity: int) -> None:
-    given = torch.as_tensor(cache_seqlens).expand(lengths.shape).tolist()
-    for index, (before, after) in enumerate(zip(given, lengths.tolist(), strict=True)):
-        if before < 0 or max(before, after) > capacity:
-            raise ValueError(
-                f"cache_seqlens[{index}] is {before}: with any new rows it must lie in [0, {capacity}]"
-            )
-
-
-def _overflow_moves_queries(problem: Problem) -> bool:
-    """Whether the offset matters. A lone causal query sees every key wherever it stands."""
-    if not problem.bottom_right:
-        return False
-    is_alone = problem.q.ndim == 4 and known(problem.q.shape[1] == 1)
-    is_placed = problem.left is not None or problem.alibi_slopes is not None
-    return is_placed or (problem.right is not None and not is_alone)
 
 
 def _rotate_queries(q: Tensor, lengths: Lengths, rotary: Rotary, before: Tensor, moves: bool) -> Tensor:

@@ -4,6 +4,7 @@ No buffer is cleared here.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warploom.core.layouts import allocate, batched, overlap, readable, writable
+from warploom.core.layouts import allocate, batched, readable, writable
 from warploom.core.problem import Problem
-from warploom.interface.dispatch import spec_for
+from warploom.interface.dispatch import Route
 from warploom.interface.splits import split_count
-from warploom.interface.targets import Target
 from warploom.kernels import abi
 from warploom.kernels.spec import ROW_STATE, KernelSpec
 
@@ -28,16 +28,19 @@ class Buffers(NamedTuple):
     dv: Tensor | None = None
 
 
+NO_BUFFERS = Buffers()
+
+
 def forward(
-    problem: Problem, target: Target, buffer: Tensor | None = None, lse: Tensor | None = None
+    problem: Problem, route: Route, buffer: Tensor | None = None, lse: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """Return out and the LSE, which are the given buffers if the kernel could write those.
 
     A precise forward also returns what its backward needs: out's residual, and the state of each row.
     """
-    q, spec, device = problem.q, spec_for("forward", problem, target.arch), problem.q.device
-    out = writable(buffer, problem.out_shape, problem.out_dtype, device, problem[:3])
-    if lse is None or any(overlap(lse, x) for x in (*problem[:3], out)):
+    q, target, spec, device = problem.q, route.target, route.spec, problem.q.device
+    out = writable(buffer, problem.out_shape, problem.out_dtype, device)
+    if lse is None:
         lse = allocate(problem.lse_shape, torch.float32, device)
     residual = row_state = None
     if spec.precise:
@@ -52,21 +55,18 @@ def forward(
 
 def backward(
     problem: Problem,
-    target: Target,
+    route: Route,
     out: Tensor,
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
-    deterministic: bool,
-    buffers: Buffers,
+    buffers: Buffers = NO_BUFFERS,
     precision: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     q, k, v, sink = problem.q, problem.k, problem.v, problem.sink
-    spec = spec_for("backward", problem, target.arch, deterministic)
-    inputs = q, k, v, out, d_out
+    target, spec = route.target, route.spec
     dq, dk, dv = (
-        writable(buffer, x.shape, x.dtype, x.device, inputs)
-        for buffer, x in zip(buffers, (q, k, v), strict=True)
+        writable(buffer, x.shape, x.dtype, x.device) for buffer, x in zip(buffers, (q, k, v), strict=True)
     )
     sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, q.device)
     (left, right), (residual, row_state) = _window(spec, problem), precision or (None, None)
@@ -81,7 +81,8 @@ def backward(
     return dq, dk, dv, _by_head(sink_terms).sum((0, 2)).to(sink.dtype)
 
 
-class _Made(NamedTuple):
+@dataclass(slots=True)  # quicker to make and to read than a named tuple
+class _Made:
     """The arguments that a launch makes itself. The others are the problem's."""
 
     problem: Problem
@@ -121,7 +122,7 @@ class _Layout:
         self._scratch: list[tuple[int, Callable[[KernelSpec, abi.Sizes], abi.Shape], torch.dtype]] = []
         sources = []
         for index, (name, kind, present, field, scratch, _) in enumerate(abi.arguments(spec)):
-            source = name if name in _Made._fields else f"problem.{field or name}"
+            source = name if name in _Made.__annotations__ else f"problem.{field or name}"
             sources.append(source if present(spec) and not scratch else "nothing")
             if not present(spec) or isinstance(kind, abi.Scalar):
                 continue

@@ -201,9 +201,9 @@ def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     (d_out, d_lse, out, lse, *precision), arguments = _parted(flat)
     problem = arguments.with_scale_read().problem()
     check_upstream(problem, out, lse, d_out, d_lse)
-    target = dispatch.route(problem)
-    results = out, lse, *(_checked_precision(problem, *precision) if target and problem.precise else ())
-    dq, dk, dv, d_sink = execute.backward(problem, target, results, d_out, d_lse, arguments.deterministic)
+    route = dispatch.route(problem, "backward", arguments.deterministic)
+    results = out, lse, *(_checked_precision(problem, *precision) if route and problem.precise else ())
+    dq, dk, dv, d_sink = execute.backward(problem, route, results, d_out, d_lse)
     return dq, dk, dv, problem.q.new_empty(0) if d_sink is None else d_sink
 
 

@@ -61,10 +61,8 @@ def flash_attn_backward(
     if is_traced(out, lse, d_out, d_lse, *buffers, *problem.tensors):
         *gradients, d_sink = ops.backward(problem, (out, lse), d_out, d_lse, deterministic)
     else:
-        target = dispatch.route(problem)
-        *gradients, d_sink = execute.backward(
-            problem, target, (out, lse), d_out, d_lse, deterministic, buffers
-        )
+        route = dispatch.route(problem, "backward", deterministic)
+        *gradients, d_sink = execute.backward(problem, route, (out, lse), d_out, d_lse, buffers)
     delivered = tuple(map(deliver, gradients, buffers))
     return delivered if d_sink is None else (*delivered, d_sink)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from warploom.kernels.chips import CHIPS
 from warploom.kernels.spec import KernelSpec
 from warploom.store import bundle
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from warploom.emulator import Device
     from warploom.native.binary import Binary
 
-_ARCHITECTURES = {(9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm103"}
+_ARCHITECTURES = {chip.capability: arch for arch, chip in CHIPS.items()}
 ARCHITECTURES = tuple(_ARCHITECTURES.values())
 
 

@@ -30,6 +30,9 @@ class Config(NamedTuple):
     ctas: int = 1  # that share a tile and its MMAs. Blackwell can have 2.
 
 
+NO_CONFIG = Config(0, 0, 0)  # of a spec whose tiles are yet to be chosen, or do not matter
+
+
 class KernelSpec(NamedTuple):
     kind: Pass
     arch: str  # sm90, sm100 or sm103
@@ -59,6 +62,15 @@ class KernelSpec(NamedTuple):
         tile = f"{self.config.tile_q}x{self.config.tile_k}" + "_paired" * (self.config.ctas > 1)
         flags += [f"pack{self.pack}"] * (self.pack > 1) + [f"page{self.page_rows}"] * (self.page_rows > 0)
         return "_".join([self.kind, self.arch, self.dtype, dims, tile, self.mask, *flags])
+
+    @property
+    def contradiction(self) -> str | None:
+        """Why no call could ask for this spec, if its flags exclude each other."""
+        if self.deterministic and self.kind == "forward":
+            return "deterministic is set, which only a backward kernel can be"
+        if self.prescale and (self.softcap or self.alibi):
+            return "prescale is set, which no kernel with softcap or alibi is"
+        return None
 
     @property
     def chip(self) -> Chip:

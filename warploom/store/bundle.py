@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warploom.kernels.spec import REVISION, Config, KernelSpec
+from warploom.kernels.spec import NO_CONFIG, REVISION, Config, KernelSpec
 from warploom.native.binary import Binary
 from warploom.store import archive
 from warploom.store.files import read_limited, write_atomically
@@ -23,7 +23,6 @@ FORMAT = 1  # of the files. A release must still read every earlier one.
 CONVENTION = 1
 MANIFEST = "bundle.json"
 MOST_MANIFEST_BYTES = 32 * 2**20  # about 40,000 kernels
-_ANY_CONFIG = Config(0, 0, 0)
 
 
 class Entry(NamedTuple):
@@ -148,7 +147,7 @@ def add(folder: Path, binaries: Mapping[KernelSpec, Binary], built_with: Mapping
 
 
 def _task(spec: KernelSpec) -> KernelSpec:
-    return spec._replace(config=_ANY_CONFIG, revision=REVISION)
+    return spec._replace(config=NO_CONFIG, revision=REVISION)
 
 
 def _read_spec(fields: dict[str, Any]) -> KernelSpec | None:

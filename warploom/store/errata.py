@@ -33,3 +33,8 @@ def _leaves_rows_unseen(spec: KernelSpec, problem: Problem) -> bool:
         return of_keys is not None and not is_square
     has_keyless = spec.kind == "backward" and of_queries is not None and -surplus > of_queries
     return has_keyless or (of_keys is not None and surplus > of_keys)
+
+
+def shares_state(spec: KernelSpec, problem: Problem) -> bool:
+    """Whether a backward needs a forward of its own age. Revision 1 took the sink out of their state."""
+    return spec.kind == "backward" and spec.precise and problem.sink is not None

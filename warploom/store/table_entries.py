@@ -4,12 +4,16 @@ import json
 from typing import Any, NamedTuple, get_args
 
 from warploom.kernels import tuning
-from warploom.kernels.spec import Config, KernelSpec, Mask, Pass
+from warploom.kernels.chips import CHIPS
+from warploom.kernels.spec import NO_CONFIG, Config, KernelSpec, Mask, Pass
 
 # What an entry says of its kernel. Flags are written only if they are set. One entry serves both dtypes.
 _FIELDS = "kind", "arch", "qk_dim", "v_dim", "mask"
-_FLAGS = "short", "ragged", "softcap", "alibi", "prescale", "deterministic", "precise"
-_CHOICES = {"kind": get_args(Pass), "arch": ("sm90", "sm100", "sm103"), "mask": get_args(Mask)}
+_UNTUNED = "bottom_right", "serving", "fp8_cache"  # one entry serves both offsets, and the rule tiles serving
+_FLAGS = tuple(
+    name for name, default in KernelSpec._field_defaults.items() if default is False and name not in _UNTUNED
+)
+_CHOICES = {"kind": get_args(Pass), "arch": tuple(CHIPS), "mask": get_args(Mask)}
 
 
 class Entry(NamedTuple):
@@ -54,10 +58,8 @@ def _kernel(written: Any) -> dict[str, Any]:
     for name in _FLAGS:
         if fields.setdefault(name, False) not in (True, False):
             raise ValueError(f"{name} is {_shown(fields[name])}, and must be true or false")
-    if fields["deterministic"] and fields["kind"] == "forward":
-        raise ValueError("deterministic is set, which only a backward kernel can be")
-    if fields["prescale"] and (fields["softcap"] or fields["alibi"]):
-        raise ValueError("prescale is set, which no kernel with softcap or alibi is")
+    if contradiction := KernelSpec(dtype="bfloat16", config=NO_CONFIG, **fields).contradiction:
+        raise ValueError(contradiction)
     return {name: fields[name] for name in _FIELDS} | {name: True for name in _FLAGS if fields[name]}
 
 

@@ -12,7 +12,7 @@ from warploom.emulator.launch import Launch
 from warploom.harness.judge import Wrong, judge
 from warploom.harness.stopwatch import median_seconds
 from warploom.harness.workload import Workload
-from warploom.interface import dispatch, targets
+from warploom.interface import signature, targets
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin
 from warploom.timing import attention
@@ -101,7 +101,7 @@ def small_call(kernel: KernelSpec, shape: Shape) -> Workload:
     tile_q, tile_k = kernel.config[:2]
     batch, len_q, len_k = 1, tile_q + 9, tile_q + (2 * tile_k if kernel.kind == "forward" else tile_k + 9)
     if kernel.short and kernel.mask != "window":
-        batch, len_q, len_k = dispatch.SHORT_BATCH, 9, dispatch.SHORT_ROWS - 7
+        batch, len_q, len_k = signature.SHORT_BATCH, 9, signature.SHORT_ROWS - 7
     workload = workload_for(kernel, shape, batch, len_q if kernel.bottom_right else len_k, len_k)
     assert kernel_of(kernel, workload) == kernel
     return workload

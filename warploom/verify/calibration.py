@@ -11,6 +11,7 @@ from warploom.harness import instruments
 from warploom.harness.stopwatch import median_seconds
 from warploom.harness.workload import Workload
 from warploom.interface import launch, targets
+from warploom.interface.dispatch import Route
 from warploom.kernels.spec import Pass
 from warploom.verify import shapes, trials
 from warploom.verify.place import Place
@@ -86,12 +87,13 @@ def _on_few_sms(place: Place, workload: Workload, kind: Pass) -> Callable[[], ob
     operands = workload.operands(place.device)
     problem, target = operands.problem(), targets.target_of(operands.q)
     assert target is not None
-    target = target._replace(sm_count=workload.spec(kind, place.arch).config.ctas)
+    spec = workload.spec(kind, place.arch)
+    route = Route(target._replace(sm_count=spec.config.ctas), spec)
     if kind == "forward":
-        return partial(launch.forward, problem, target)
+        return partial(launch.forward, problem, route)
     exact = operands.exact("forward")
     given = exact["out"].to(workload.dtype), exact["lse"], operands.d_out
-    return partial(launch.backward, problem, target, *given, None, False, launch.Buffers())
+    return partial(launch.backward, problem, route, *given, None)
 
 
 def _rate(place: Place, run: Callable[[], object], name: str, amount: float) -> Figures:

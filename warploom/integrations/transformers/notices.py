@@ -5,14 +5,14 @@ import warnings
 import torch
 from torch import Tensor
 
-from warploom.interface import dispatch
+from warploom.interface import notices
 from warploom.interface.targets import target_of
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def announce(reason: str, x: Tensor) -> None:
     """The call takes memory quadratic in the length."""
-    dispatch.fall_back(reason, target_of(x))
+    notices.fall_back(reason, target_of(x))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

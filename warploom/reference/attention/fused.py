@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from warploom.core.problem import Problem
 from warploom.core.sequences import Sequences, batched, on_host
+from warploom.reference.attention import scores
 from warploom.reference.attention.tiled import Upstream
 
 # A call for one sequence has a fixed cost. Those with fewer scores are quicker as a batch of tiles.
@@ -113,14 +114,11 @@ def _as_torch_mask(problem: Problem, len_q: int, len_k: int) -> _TorchMask | Non
 def is_plain(problem: Problem) -> bool:
     q, k, v = problem.q, problem.k, problem.v
     return (
-        not problem.softcap
+        scores.are_plain(problem)
         and not problem.fp8
         and problem.page_table is None
-        and problem.alibi_slopes is None
         and problem.sink is None
         and problem.dropout is None
-        # torch masks before it scales, which gives NaN if the scale is negative or rounds to 0.
-        and 1e-20 < problem.scale < 1e20
         and q.shape[-1] == v.shape[-1]
         and q.numel() > 0
         and k.numel() > 0

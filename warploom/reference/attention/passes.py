@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.core.conditions import is_autocast
 from warploom.core.problem import Problem
 from warploom.core.sequences import Sequences, batched, locate, on_host
 from warploom.reference.attention import flash, fused, tiled
@@ -104,6 +105,4 @@ def _without_hidden_keys(piece: fused.Piece) -> fused.Piece:
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    device = x.device.type
-    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if active else nullcontext()
+    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()

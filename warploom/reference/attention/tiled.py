@@ -9,7 +9,8 @@ from torch import Tensor
 from warploom.core.problem import Problem
 from warploom.core.sequences import Sequences
 from warploom.reference.attention.schedule import groups
-from warploom.reference.attention.tiles import Buffer, QueryBlocks, working_dtype
+from warploom.reference.attention.scores import to_products_, working_dtype
+from warploom.reference.attention.tiles import Buffer, QueryBlocks
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
@@ -86,15 +87,13 @@ def _propagate(
     blocks: QueryBlocks, d_out: Tensor, lse: Tensor, delta: Tensor, dk: Buffer, dv: Buffer
 ) -> Tensor:
     """Add these rows' share to dv and to the unscaled dk, and return their dq."""
-    cap = blocks.problem.softcap
     dq = torch.zeros_like(blocks.q)
     for keys in blocks.key_tiles():
         scores = blocks.scores(keys)
         d_weights = d_out @ keys.v.mT
         factors = blocks.dropout_factors(keys) if blocks.problem.dropout else None
         d_scores = (d_weights if factors is None else d_weights.mul_(factors)).sub_(delta)
-        if cap:
-            d_scores *= 1 - (scores / cap).square_()
+        d_scores = to_products_(d_scores, scores, blocks.problem)
         weights = _weights_(blocks.to_logits_(scores, keys), lse)
         d_scores *= weights
         dq += d_scores @ keys.k

@@ -15,12 +15,7 @@ from warploom.core.dropout import is_kept
 from warploom.core.problem import Descales, Problem
 from warploom.core.sequences import Sequences, batched, diagonal_offsets
 from warploom.reference.attention.schedule import TILE_KEYS, Group, reach
-
-
-def working_dtype(problem: Problem) -> torch.dtype:
-    """float32, unless the inputs are wider or a factor could take the logits out of its range."""
-    extreme = abs(problem.scale) > 1e20 or problem.softcap > 1e20 or 0 < problem.softcap < 1e-20
-    return torch.float64 if extreme or problem.q.dtype == torch.float64 else torch.float32
+from warploom.reference.attention.scores import from_products_, working_dtype
 
 
 class Buffer:
@@ -102,8 +97,7 @@ class QueryBlocks:
 
     def scores(self, keys: KeyTile) -> Tensor:
         """The scaled and capped products."""
-        scores, cap = (self.q @ keys.k.mT).mul_(self.problem.scale), self.problem.softcap
-        return scores.div_(cap).tanh_().mul_(cap) if cap else scores
+        return from_products_(self.q @ keys.k.mT, self.problem)
 
     def to_logits_(self, scores: Tensor, keys: KeyTile) -> Tensor:
         """Apply ALiBi and the mask, in place."""

@@ -1,0 +1,101 @@
+"""The arguments of a call on a KV cache: their checks, and the page table and lengths that they come to."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.core.buffers import check_apart, check_editable, check_writable
+from warploom.core.checks import check_indices, check_like, check_local, check_tensor, checks_values
+from warploom.core.conditions import has_memory, known
+from warploom.core.problem import Problem
+
+
+def check_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    """Returns the batch size."""
+    check_local("q", q)
+    for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
+        check_tensor(name, cache, q)
+        if cache.ndim != 4:
+            raise ValueError(f"{name} must be (batch or pages, rows, heads, dim), not {tuple(cache.shape)}")
+    check_like("v_cache", v_cache, (*k_cache.shape[:3], v_cache.shape[3]), k_cache.dtype, k_cache, "k_cache")
+    if q.ndim != (4 if cu_seqlens_q is None else 3):
+        raise ValueError(
+            f"q must be (batch, length, heads, dim), or packed with cu_seqlens_q, not {tuple(q.shape)}"
+        )
+    if k_cache.shape[3] != q.shape[-1]:
+        raise ValueError(f"k_cache has head dim {k_cache.shape[3]}, but q has {q.shape[-1]}")
+    if cu_seqlens_q is None:
+        return q.shape[0]
+    check_indices("cu_seqlens_q", cu_seqlens_q, q, "q")
+    return max(cu_seqlens_q.shape[0] - 1, 0)
+
+
+def table_for(
+    q: Tensor, k_cache: Tensor, batch: int, page_table: Tensor | None, entries: Tensor | None
+) -> Tensor | None:
+    """The page table for this batch. An entry of a cache without pages is one long page."""
+    if page_table is not None:
+        check_indices("page_table", page_table, q, "q", rank=2)
+    name, count = ("k_cache", k_cache.shape[0]) if page_table is None else ("page_table", page_table.shape[0])
+    if entries is None:
+        if count < batch or (count > batch and page_table is not None):
+            raise ValueError(f"q has a batch of {batch}, but {name} has a batch of {count}")
+        return page_table
+    check_like("cache_batch_idx", entries, (batch,), torch.int32, q)
+    if checks_values(q):
+        for index, entry in enumerate(entries.tolist()):
+            if not 0 <= entry < count:
+                raise ValueError(f"cache_batch_idx[{index}] is {entry}, but {name} has a batch of {count}")
+    if page_table is None:
+        return entries[:, None]
+    if batch and not count:
+        raise ValueError("page_table has no rows for cache_batch_idx to choose from")
+    inside = entries.clamp(0, count - 1)
+    return page_table[inside].masked_fill((inside != entries)[:, None], -1)
+
+
+def lengths_for(q: Tensor, batch: int, capacity: int, cache_seqlens: int | Tensor | None) -> Tensor | None:
+    if isinstance(cache_seqlens, Tensor):
+        check_like("cache_seqlens", cache_seqlens, (batch,), torch.int32, q)
+        return cache_seqlens
+    if cache_seqlens is None:
+        return None
+    if cache_seqlens > capacity:
+        raise ValueError(f"cache_seqlens is {cache_seqlens}, but the cache holds {capacity} rows")
+    return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
+
+
+def check_fits(cache_seqlens: Any, lengths: Tensor, capacity: int) -> None:
+    given = torch.as_tensor(cache_seqlens).expand(lengths.shape).tolist()
+    for index, (before, after) in enumerate(zip(given, lengths.tolist(), strict=True)):
+        if before < 0 or max(before, after) > capacity:
+            raise ValueError(
+                f"cache_seqlens[{index}] is {before}: with any new rows it must lie in [0, {capacity}]"
+            )
+
+
+def overflow_moves_queries(problem: Problem) -> bool:
+    """Whether the offset matters. A lone causal query sees every key wherever it stands."""
+    if not problem.bottom_right:
+        return False
+    is_alone = problem.q.ndim == 4 and known(problem.q.shape[1] == 1)
+    is_placed = problem.left is not None or problem.alibi_slopes is not None
+    return is_placed or (problem.right is not None and not is_alone)
+
+
+def check_writes(problem: Problem, k: Tensor, v: Tensor, rotates: bool, out: Tensor | None) -> None:
+    for name, cache in ("k_cache", problem.k), ("v_cache", problem.v):
+        check_writable(name, cache)
+        check_editable(name, cache)
+        check_apart(**{name: cache}, out=out)
+    # A latent cache's values are the leading dims of its keys. Then both writes agree.
+    is_latent = _coincide(problem.k, problem.v) and _coincide(k, v)
+    if not (is_latent and not rotates and problem.descales.k is problem.descales.v):
+        check_apart(k_cache=problem.k, v_cache=problem.v)
+
+
+def _coincide(a: Tensor, b: Tensor) -> bool:
+    if a is b:
+        return True
+    return has_memory(a) and has_memory(b) and a.data_ptr() == b.data_ptr() and a.stride() == b.stride()

@@ -1,0 +1,152 @@
+"""All that decides a call's kernel, as a hashable value with no tensor and no length in it."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from warploom.core.problem import Configs, Problem
+from warploom.kernels import tuning
+from warploom.kernels.spec import FP8, NO_CONFIG, KernelSpec, Mask, Pass
+from warploom.store import tables
+
+PAGE_STEP = 16
+# Small tiles suit a narrow window, and short sequences if there are enough of them for their time to matter.
+NARROW_WINDOW, SHORT_ROWS, SHORT_BATCH = 512, 64, 16
+MAX_ROWS = 2**29  # so that a row, an offset and a window add up within 32 bits
+NO_DROPOUT = "dropout_p is not 0, and the kernels have no dropout"
+
+_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
+_TMA_BYTES = 16  # it moves this many at a time
+_FP8_PADDING = 64
+_MOST_PACKED = 64
+_MAX_TILES = 2**30
+# Outside this range a factor can take a logit out of fp32.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-20, 1e20
+# Up to here the rounding of scale * maximum, which a fused multiply-add exposes, is harmless.
+_LARGEST_FUSED_SCALE = 16.0
+
+
+class Serving(NamedTuple):
+    """What a forward needs if it has pages, splits or FP8. Its kernel reads all lengths on the device."""
+
+    pack: int
+    short: bool
+    bottom_right: bool
+    page_size: int | None  # 0 stands for one page that holds the whole sequence
+
+
+class Signature(NamedTuple):
+    q_dtype: torch.dtype
+    k_dtype: torch.dtype
+    dims: tuple[int, int]  # of q and of v
+    configs: Configs
+    for_serving: Serving | None
+    excess: str | None  # why a size or a value is beyond the kernels
+    # The rest go into the kernel's spec as they are.
+    mask: Mask
+    bottom_right: bool
+    ragged: bool
+    softcap: bool
+    alibi: bool
+    prescale: bool
+    precise: bool
+    short: bool
+
+
+_SPEC_FIELDS = [name for name in Signature._fields if name in KernelSpec._fields]
+
+
+def signature_of(problem: Problem) -> Signature:
+    """Every eager call makes one, so it spares what it can."""
+    q, left, right, ragged = problem.q, problem.left, problem.right, problem.ragged
+    q_shape, v_shape, mask = q.shape, problem.v.shape, _mask(left, right)
+    alibi, softcap = problem.alibi_slopes is not None, problem.softcap > 0
+    offset_matters = problem.bottom_right and (mask != "full" or alibi)
+    bottom_right = offset_matters and (ragged or q_shape[1] != v_shape[1])
+    is_usual = _SMALLEST_FACTOR < problem.scale <= _LARGEST_FUSED_SCALE
+    prescale = not (softcap or alibi or is_usual)
+    if mask == "window":
+        short = left is not None and right is not None and left + right < NARROW_WINDOW
+    else:
+        short = problem.batch >= SHORT_BATCH and _mean_rows(problem.batch, q_shape, v_shape) <= SHORT_ROWS
+    serving = _serving(problem, mask, offset_matters) if problem.serving else None
+    excess = _excess(problem, q_shape, v_shape)
+    return tuple.__new__(Signature, (
+        q.dtype, problem.k.dtype, (q_shape[-1], v_shape[-1]), problem.configs, serving, excess,
+        mask, bottom_right, ragged, softcap, alibi, prescale, problem.precise, short,
+    ))  # fmt: skip
+
+
+def _mask(left: int | None, right: int | None) -> Mask:
+    return "window" if left is not None or right else "full" if right is None else "causal"
+
+
+def _mean_rows(batch: int, *shapes: tuple[int, ...]) -> float:
+    return max(math.prod(shape[:-2]) for shape in shapes) / batch
+
+
+def _serving(problem: Problem, mask: Mask, offset_matters: bool) -> Serving:
+    *_, rows, heads, _ = problem.q.shape
+    pack, table = _pack(heads // problem.k.shape[-2]), problem.page_table
+    mean_rows = rows if problem.q.ndim == 4 else rows / max(problem.batch, 1)
+    # Under a window, a tile's height decides the order of its keys, and one split promises the same bits.
+    short = mean_rows * pack <= SHORT_ROWS and not (problem.splits == 1 and mask == "window")
+    page_size = None if table is None else problem.k.shape[1] if table.shape[1] > 1 else 0
+    return Serving(pack, short, offset_matters, page_size)
+
+
+@cache
+def _pack(group: int) -> int:
+    return max(count for count in range(1, _MOST_PACKED + 1) if group % count == 0)
+
+
+def _excess(problem: Problem, q_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> str | None:
+    if problem.dropout:
+        return NO_DROPOUT
+    key_rows = v_shape[-3] if problem.page_table is None else problem.key_rows
+    if q_shape[-3] > MAX_ROWS or key_rows > MAX_ROWS or problem.batch * q_shape[-2] > _MAX_TILES:
+        return "q or k has more than 2^29 rows, or the batch has more than 2^30 heads in all"
+    if abs(problem.scale) > _LARGEST_FACTOR:
+        return "softmax_scale is so large that the logits could overflow fp32"
+    if problem.softcap and not _SMALLEST_FACTOR < problem.softcap < _LARGEST_FACTOR:
+        return "softcap is so extreme that the logits could leave the range of fp32"
+    return None
+
+
+def obstacle(signature: Signature) -> str | None:
+    """Why no kernel takes such a call."""
+    if signature.excess:
+        return signature.excess
+    if signature.k_dtype not in _DTYPES:
+        return f"k is {signature.k_dtype}, and the kernels take bfloat16, float16 and float8_e4m3fn"
+    step, most = _TMA_BYTES // signature.k_dtype.itemsize, tuning.MAX_HEAD_DIM
+    for name, dim in zip("qv", signature.dims, strict=True):
+        if dim % step or dim > most:
+            return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {most}"
+    if (serving := signature.for_serving) and (serving.page_size or 0) % PAGE_STEP:
+        return f"k has pages of {serving.page_size} rows, and the kernels take multiples of {PAGE_STEP}"
+    return None
+
+
+def default_kernel(signature: Signature, kind: Pass, arch: str, deterministic: bool = False) -> KernelSpec:
+    """With the tiles of a tuning table or of the rule, whatever the call or a bundle would choose."""
+    qk_dim, v_dim = (tuning.padded_dim(kind, dim) for dim in signature.dims)
+    fields = {name: getattr(signature, name) for name in _SPEC_FIELDS}
+    dtype = _DTYPES[signature.q_dtype]
+    spec = KernelSpec(kind, arch, dtype, qk_dim, v_dim, NO_CONFIG, deterministic=deterministic, **fields)
+    if kind == "forward" and signature.for_serving:
+        return _serving_kernel(spec, signature.for_serving, fp8=_DTYPES[signature.k_dtype] == FP8)
+    return spec._replace(config=tables.config_for(spec))
+
+
+def _serving_kernel(spec: KernelSpec, serving: Serving, fp8: bool) -> KernelSpec:
+    pack, short, bottom_right, page_size = serving
+    spec = spec._replace(serving=True, ragged=True, pack=pack, short=short, bottom_right=bottom_right)
+    if fp8:  # such a kernel looks at the scale itself, once it has the descales
+        qk_dim, v_dim = (-(-dim // _FP8_PADDING) * _FP8_PADDING for dim in (spec.qk_dim, spec.v_dim))
+        spec = spec._replace(fp8_cache=True, qk_dim=qk_dim, v_dim=v_dim, prescale=False)
+    config = tuning.rule(spec)
+    page_rows = 0 if page_size is None else math.gcd(page_size, config.tile_k)
+    return spec._replace(config=config, page_rows=page_rows)
