@@ -415,3 +415,20 @@ def test_the_passes_of_a_precise_call_with_a_sink_come_from_one_revision(folder)
     bundle.add(folder, {specs[0]: stand_in(SPEC), specs[1]._replace(revision=0): stand_in(SPEC)}, {})
     with warploom.emulate(ARCH), pytest.raises(RuntimeError, match="from two releases"):
         warploom.explain(q, q, q, **options)
+
+
+def test_precompile_fails_if_it_leaves_a_bundle_broken(compiled, folder):
+    precompile.build([SPEC], folder)
+    (file,) = folder.glob("*.zip")
+    file.unlink()
+    with pytest.raises(SystemExit, match=f"1 kernels were added, but .* has lost {file.name}"):
+        command(f"precompile --arch {ARCH} --layouts dense --passes forward --bundle", folder)
+    assert (
+        command(f"precompile --arch {ARCH} --dims 64 --layouts dense --passes forward --bundle", folder) == 0
+    )
+
+
+def test_info_fails_if_every_kernel_is_from_a_later_release(folder, capsys):
+    bundle.add(folder, {SPEC._replace(revision=SPEC.revision + 1): stand_in(SPEC)}, {})
+    assert command("info") == 1
+    assert "0 kernels and 1 of a later release" in capsys.readouterr().out

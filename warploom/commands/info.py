@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Fails if the bundle is broken, or if this machine's GPU has kernels that it could not launch."""
+    """Fails if the bundle is broken or empty, or if this machine's GPU has kernels that it could not launch."""
     local, facts = selection.local_architectures(), [*machine.facts(), *_stores()]
     for label, text, _ in facts:
         print(f"{label:<20}{text}")
@@ -28,6 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{'bundle':<20}{error}")
         return 1
     faults = active.faults() if active else []
+    if active and not active.entries:
+        faults.append("it has no kernel that this release can use, so every call is an error")
     for text in _describe(active) if active else "none: WARPLOOM_BUNDLE is not set", *faults:
         print(f"{'bundle':<20}{text}")
     if architectures := arguments.arch or local:
@@ -52,7 +54,8 @@ def _stores() -> Iterator[Fact]:
 def _describe(active: bundle.Bundle) -> str:
     versions = f"format {active.manifest['format']}, convention {active.manifest['convention']}"
     tools = ", ".join(active.built_with) or "tools that it does not name"
-    return f"{active.folder}: {len(active.entries)} kernels, {versions}, built with {tools}"
+    later = f" and {active.passed_over} of a later release" if active.passed_over else ""
+    return f"{active.folder}: {len(active.entries)} kernels{later}, {versions}, built with {tools}"
 
 
 def _origin(spec: KernelSpec, active: bundle.Bundle | None) -> str:

@@ -65,6 +65,8 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
             progress.advance(bar)
     if folder:
         bundle.add(folder, {spec: binaries[spec] for spec in specs}, built_with)
+        if faults := bundle.Bundle(folder).faults():  # among the kernels that it had before
+            raise RuntimeError(f"{len(specs)} kernels were added, but " + "; and ".join(faults))
     elif lost := [spec for spec in missing if not cache.is_stored(spec)]:
         raise RuntimeError(
             f"{len(lost)} of {len(specs)} kernels could not be written to {cache.folder()}: "

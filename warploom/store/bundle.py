@@ -75,6 +75,11 @@ class Bundle:
             self._binaries[spec] = self._load(self.entries[spec])
         return self._binaries[spec]
 
+    @property
+    def passed_over(self) -> int:
+        """How many kernels are from a later release."""
+        return sum(_read_spec(each["spec"]) is None for each in self.manifest["kernels"])
+
     def faults(self) -> list[str]:
         """A message for each kernel whose file is lost or damaged."""
         found = []
