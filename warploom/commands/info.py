@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Fails if the bundle is broken or empty, or if this machine's GPU has kernels that it could not launch."""
+    """Fails if the bundle is broken or empty, or if a GPU here has kernels that it could not launch."""
     local, facts = selection.local_architectures(), [*machine.facts(), *_stores()]
     for label, text, _ in facts:
         print(f"{label:<20}{text}")
