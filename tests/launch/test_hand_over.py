@@ -11,9 +11,10 @@ from tests import oracle
 from tests.kernels.cases import SHIFTED
 from tests.mock_cuda.site import torch_attention
 from tests.tracing import Trace, ints
+from warploom.core.arguments import make_problem
 from warploom.integrations import sdpa
 from warploom.interface import notices
-from warploom.reference.attention import flash
+from warploom.reference.attention import flash, passes
 
 OPS = {"_flash_attention_forward", "_flash_attention_backward"}
 MASKS = [
@@ -92,6 +93,26 @@ def test_a_cache_is_handed_over_with_its_lengths(rows):
 )
 def test_what_torch_lacks_stays_here(option):
     assert not check(SHIFTED.case(20, 30, d_lse=False, **option))
+
+
+def test_many_documents_get_a_grid_for_the_longest_and_not_for_all_tokens(monkeypatch):
+    case = SHIFTED._replace(mask="window").case([9, 0, 30], [14, 3, 11], d_lse=False)
+    monkeypatch.setattr(flash, "_MOST_IDLE_BLOCKS", 0)
+    assert check(case) == OPS
+    assert [side.longest for side in flash._sides(make_problem(*case[:3], **case.options))] == [30, 30]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_reaches_torchs_backward(deterministic, monkeypatch):
+    seen, backward = [], flash.backward
+    monkeypatch.setattr(
+        flash,
+        "backward",
+        lambda *x: seen.append(torch.are_deterministic_algorithms_enabled()) or backward(*x),
+    )
+    monkeypatch.setattr(passes, "_sums_in_any_order", lambda _: True)
+    check(SHIFTED.case(20, 30, d_lse=False)._replace(deterministic=deterministic))
+    assert (seen, torch.are_deterministic_algorithms_enabled()) == ([deterministic], False)
 
 
 def test_a_gradient_for_the_lse_keeps_the_backward_here():

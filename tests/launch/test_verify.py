@@ -120,7 +120,10 @@ def test_rungs_that_time_does_not_reach_are_listed_and_are_no_failure(tmp_path):
         ),
         pytest.param("--emulate sm90 --json /dev/full", {}, "cannot write --json", marks=pytest.mark.wide),
         pytest.param(
-            "--emulate sm90 --only plain-128/forward", {"CC": "false"}, "run FAILED", marks=pytest.mark.wide
+            "--emulate sm90 --only plain-128/forward",
+            {"CC": "false"},
+            "cannot link.*libc6-dev",
+            marks=pytest.mark.wide,
         ),
     ],
 )
@@ -191,7 +194,7 @@ def test_a_rung_repeats_in_poisoned_memory(fault, monkeypatch):
 def test_the_calibration_on_one_sm_launches_one_cta():
     with TOY.running() as device:
         figures = calibration.one_sm(TOY, shapes.passes(True)["time/equal-heads-8k/forward"][0], "forward")()
-    assert [launch.grid for launch in device.launches if launch.mma_flops] == [(1, 1, 1)] * 3
+    assert [launch.grid for launch in device.launches if launch.mma_flops] == [(1, 1, 1)] * 4
     assert len(figures["seconds"]) == len(set(figures["lengths"])) == 3
 
 

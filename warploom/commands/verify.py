@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from warploom.verify.report import Report
 
 _GPU_TIMEOUT, _TOY_TIMEOUT = 20, 120
+_PATIENCE_WITHOUT_COMPILES = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             report = _planned(arguments, child)
             _save(report, arguments.json)
+        except KeyboardInterrupt:
+            return FAILED_RUN
         except (Failure, OSError, RuntimeError, ValueError) as error:
             print(
                 f"warploom verify: {error.message if isinstance(error, Failure) else error}",
@@ -65,8 +68,12 @@ def run(arguments: argparse.Namespace) -> int:
             )
             return FAILED_RUN
         child.timeout = arguments.timeout or (_TOY_TIMEOUT if report.place.toy else _GPU_TIMEOUT)
+        if bundle.active() and not report.place.toy:
+            child.patience = _PATIENCE_WITHOUT_COMPILES
         finished = _climb(report, child, deadline, arguments.json)
-    print(f"\n{report.summary()}")
+    print(
+        f"\n{report.summary()}" + ("" if finished else " The run was stopped, or its --json was not saved.")
+    )
     return report.status or (0 if finished else FAILED_RUN)
 
 
@@ -98,9 +105,7 @@ def _climb(report: "Report", child: "Child", deadline: float, path: Path | None)
     from warploom.verify.step import Outcome
 
     numbers, saved = {step.name: number for number, step in enumerate(report.steps, 1)}, True
-    print(
-        f"{len(numbers)} steps on {report.place.name}. A kernel compiles for some seconds at its first use."
-    )
+    print(f"Verifying on {report.place.name}. A kernel compiles for some seconds at its first use.")
     try:
         for step, outcome in runner.climb(report.place, report.steps, child, deadline):
             if report.outcomes[step.name].status != "running":

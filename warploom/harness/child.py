@@ -49,6 +49,7 @@ class Child:
 
     def __init__(self, timeout: float, fresh: bool = False) -> None:
         self.timeout, self._fresh, self._forks = timeout, fresh, False
+        self.patience = _START_SECONDS  # with a call's preparation
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -68,7 +69,7 @@ class Child:
         If the deadline of `time.monotonic` comes first, the call is stopped with a TimeoutError.
         """
         self._send(prepare)
-        self._reply(_START_SECONDS, deadline)
+        self._reply(self.patience, deadline)
         result: T = self._reply(self.timeout, deadline)
         return result
 

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import select
 import shutil
 import statistics
 import subprocess
@@ -13,7 +14,10 @@ from contextlib import suppress
 
 import torch
 
+from warploom.native import driver
+
 _LOAD_SECONDS, _SAMPLE_MILLISECONDS, _BURST_SECONDS = 0.8, 50, 0.02
+_START_SECONDS = 3
 _PROFILED_CALLS = 5
 _NSIGHT_SECONDS = 90
 
@@ -22,8 +26,10 @@ def under_load(run: Callable[[], object], seconds: float, device: str) -> dict[s
     """The SM clock and the power while a call of about `seconds` repeats. Empty if nvidia-smi cannot tell."""
     if not (smi := shutil.which("nvidia-smi")):
         return {}
+    # From the drivers of CUDA 12.1 on, the plain field is the mean of the last second.
+    power = "power.draw.instant" if (driver.version() or (0, 0)) >= (12, 1) else "power.draw"
     query = (
-        "--query-gpu=clocks.sm,power.draw",
+        f"--query-gpu=clocks.sm,{power}",
         "--format=csv,noheader,nounits",
         f"--loop-ms={_SAMPLE_MILLISECONDS}",
     )
@@ -32,6 +38,9 @@ def under_load(run: Callable[[], object], seconds: float, device: str) -> dict[s
         [smi, gpu, *query], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as tool:
         try:
+            select.select(
+                [tool.stdout], [], [], _START_SECONDS
+            )  # it is slow to start on a node with many GPUs
             end = time.monotonic() + _LOAD_SECONDS
             while time.monotonic() < end:
                 for _ in range(math.ceil(_BURST_SECONDS / seconds)):

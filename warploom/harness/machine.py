@@ -13,6 +13,8 @@ import warploom
 from warploom.interface import targets
 from warploom.native import driver, link
 
+_OLDEST_CUDA = 12  # that the DSL and a supported torch are built for
+
 
 class Fact(NamedTuple):
     label: str
@@ -29,7 +31,7 @@ def facts() -> Iterator[Fact]:
         yield Fact(name, installed(name) or "not installed")
     yield _asked("driver", _driver)
     yield _asked("DSL runtime", lambda: str(driver.runtime_library()))
-    yield _asked("C compiler", lambda: shlex.join(link.c_compiler()))
+    yield _asked("C compiler", lambda: shlex.join(link.working_compiler()))
     for index in range(torch.cuda.device_count()):
         yield _asked(f"device cuda:{index}", partial(_device, index))
     if not torch.cuda.device_count():
@@ -55,8 +57,8 @@ def _driver() -> str:
     if (found := driver.version()) is None:
         return "none"
     if torch.version.cuda and not driver.runs(needed := int(torch.version.cuda.split(".")[0])):
-        remedy = f"or install a build of torch for CUDA {found[0]}"
-        raise RuntimeError(f"{driver.too_old(needed, 'this build of torch')}, {remedy}")
+        remedy = f", or install a build of torch for CUDA {found[0]}" if found[0] >= _OLDEST_CUDA else ""
+        raise RuntimeError(driver.too_old(needed, "this build of torch") + remedy)
     return f"supports CUDA {found[0]}.{found[1]}"
 
 

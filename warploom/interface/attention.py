@@ -144,7 +144,7 @@ def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tens
     if is_traced(buffer, *problem.tensors):
         results = ops.forward(problem, deterministic)
     elif (route := dispatch.route(problem)) is None:
-        results = _by_reference(problem, return_lse)
+        results = _by_reference(problem, deterministic, return_lse)
     elif problem.needs_gradient:
         results = autograd.record(problem, route, deterministic, *problem.differentiable)
     else:
@@ -154,11 +154,15 @@ def attend(problem: Problem, deterministic: bool, return_lse: bool, buffer: Tens
     return (out, results[1]) if return_lse else out
 
 
-def _by_reference(problem: Problem, return_lse: bool) -> Sequence[Tensor]:
-    if problem.q.is_cuda and not return_lse and (out := reference.by_sdpa(problem)) is not None:
+def _by_reference(problem: Problem, deterministic: bool, return_lse: bool) -> Sequence[Tensor]:
+    if (
+        problem.q.is_cuda
+        and not (return_lse or deterministic)
+        and (out := reference.by_sdpa(problem)) is not None
+    ):
         return (out,)
     if problem.needs_gradient:
-        out, lse = autograd.record(problem, None, False, *problem.differentiable)
+        out, lse = autograd.record(problem, None, deterministic, *problem.differentiable)
     else:
         out, lse = reference.forward(problem)
     return out, lse.to(problem.lse_dtype)

@@ -37,7 +37,7 @@ class Attention(torch.autograd.Function):
             route = target and Route(
                 target, dispatch.spec_for("backward", problem, target.arch, ctx.deterministic)
             )
-            gradients = execute.backward(problem, route, results, d_out, d_lse)
+            gradients = execute.backward(problem, route, results, d_out, d_lse, ctx.deterministic)
         return None, None, None, *gradients[: 3 if problem.sink is None else 4]
 
 

@@ -32,12 +32,14 @@ def backward(
     results: Sequence[Tensor],
     d_out: Tensor,
     d_lse: Tensor | None,
+    deterministic: bool,
     buffers: Buffers = NO_BUFFERS,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Return dq, dk, dv and the sinks' gradient. `results` are the forward's."""
     out, lse, *precision = results
     if route is None:
-        return reference.backward(problem, out, lse, d_out, d_lse)
+        with reference.in_a_fixed_order(problem, deterministic):
+            return reference.backward(problem, out, lse, d_out, d_lse)
     if buffers is not NO_BUFFERS:
         buffers = Buffers(*_clear_of((*problem.tensors, *results, d_out, d_lse), *buffers))
     return launch.backward(problem, route, out, lse, d_out, d_lse, buffers, precision)

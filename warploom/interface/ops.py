@@ -203,7 +203,7 @@ def _run_backward(*flat: Any) -> tuple[Tensor, ...]:
     check_upstream(problem, out, lse, d_out, d_lse)
     route = dispatch.route(problem, "backward", arguments.deterministic)
     results = out, lse, *(_checked_precision(problem, *precision) if route and problem.precise else ())
-    dq, dk, dv, d_sink = execute.backward(problem, route, results, d_out, d_lse)
+    dq, dk, dv, d_sink = execute.backward(problem, route, results, d_out, d_lse, arguments.deterministic)
     return dq, dk, dv, problem.q.new_empty(0) if d_sink is None else d_sink
 
 

@@ -62,7 +62,9 @@ def flash_attn_backward(
         *gradients, d_sink = ops.backward(problem, (out, lse), d_out, d_lse, deterministic)
     else:
         route = dispatch.route(problem, "backward", deterministic)
-        *gradients, d_sink = execute.backward(problem, route, (out, lse), d_out, d_lse, buffers)
+        *gradients, d_sink = execute.backward(
+            problem, route, (out, lse), d_out, d_lse, deterministic, buffers
+        )
     delivered = tuple(map(deliver, gradients, buffers))
     return delivered if d_sink is None else (*delivered, d_sink)
 

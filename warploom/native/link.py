@@ -54,6 +54,19 @@ def c_compiler() -> list[str]:
     return [path, *flags]
 
 
+def working_compiler() -> list[str]:
+    """The command, once it has linked an empty library. Slim images often have gcc without the C library."""
+    compiler = c_compiler()
+    with tempfile.TemporaryDirectory(prefix="warploom-") as folder:
+        try:
+            _cc("-shared", "-o", Path(folder, "empty.so"), "-x", "c", os.devnull)
+        except RuntimeError as error:
+            cause = " ".join(str(error).splitlines()[1:2])
+            remedy = "install the C library's development files, such as libc6-dev, or set CC"
+            raise RuntimeError(f"`{compiler[0]}` cannot link a library ({cause}): {remedy}") from None
+    return compiler
+
+
 def _cc(*arguments: str | Path) -> None:
     compiler = c_compiler()
     result = subprocess.run([*compiler, *map(str, arguments)], capture_output=True, text=True, check=False)

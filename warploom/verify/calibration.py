@@ -8,8 +8,9 @@ from functools import partial
 import torch
 
 from warploom.harness import instruments
+from warploom.harness.judge import judge
 from warploom.harness.stopwatch import median_seconds
-from warploom.harness.workload import Workload
+from warploom.harness.workload import GRADIENTS, Results, Run, Workload
 from warploom.interface import launch, targets
 from warploom.interface.dispatch import Route
 from warploom.kernels.spec import Pass
@@ -44,9 +45,12 @@ def one_sm(place: Place, shape: Workload, kind: Pass) -> Callable[[], Figures]:
     trials.load(place, shape, kind)
     lengths = [_scaled(length, place) for length in _ONE_SM_LENGTHS]
     spec = shape.spec(kind, place.arch)
-    runs = [_on_few_sms(place, shape._replace(lengths=((n, n),), heads=(1, 1)), kind) for n in lengths]
+    workloads = [shape._replace(lengths=((n, n),), heads=(1, 1)) for n in lengths]
+    runs, exacts = zip(*(_on_few_sms(place, each, kind) for each in workloads), strict=True)
 
     def measure() -> Figures:
+        # Nowhere else does a CTA take so many tiles in a row.
+        judge(workloads[-1], runs[-1](), exacts[-1])
         seconds = median_seconds(runs, place.device, rehearsal=place.toy)
         figures = {"config": spec.config._asdict(), "lengths": lengths, "seconds": seconds}
         return figures if place.toy else figures | instruments.under_load(runs[-1], seconds[-1], place.device)
@@ -83,17 +87,18 @@ def _ours(place: Place, workload: Workload, kind: Pass) -> Callable[[], object]:
     return operands.ours(kind, operands.exact("forward"))
 
 
-def _on_few_sms(place: Place, workload: Workload, kind: Pass) -> Callable[[], object]:
+def _on_few_sms(place: Place, workload: Workload, kind: Pass) -> tuple[Run, Results]:
+    """The pass, and its exact results."""
     operands = workload.operands(place.device)
     problem, target = operands.problem(), targets.target_of(operands.q)
     assert target is not None
     spec = workload.spec(kind, place.arch)
     route = Route(target._replace(sm_count=spec.config.ctas), spec)
+    exact = operands.exact(kind)
     if kind == "forward":
-        return partial(launch.forward, problem, route)
-    exact = operands.exact("forward")
-    given = exact["out"].to(workload.dtype), exact["lse"], operands.d_out
-    return partial(launch.backward, problem, route, *given, None)
+        return lambda: {"out": launch.forward(problem, route)[0]}, exact
+    given = exact["out"].to(workload.dtype), exact["lse"], operands.d_out, None
+    return lambda: dict(zip(GRADIENTS, launch.backward(problem, route, *given)[:3], strict=False)), exact
 
 
 def _rate(place: Place, run: Callable[[], object], name: str, amount: float) -> Figures:

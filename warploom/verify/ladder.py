@@ -32,7 +32,7 @@ _CALLS = {
     "bottom-right": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL),
     "strided": Workload(_UNEVEN * 2, (2, 1), options=_CAUSAL, dtype=_HALF, strided=True),
     "dim-32": Workload(_UNEVEN, dims=(32, 32), dtype=_HALF),
-    "dim-96": Workload(_UNEVEN, dims=(96, 96), options=_CAUSAL),
+    "dim-96": Workload(_UNEVEN, dims=(96, 96), dtype=_HALF),
     "dim-192-128": Workload(_UNEVEN, dims=(192, 128), options=_CAUSAL),
     "dim-256": Workload(_UNEVEN, dims=(256, 256), options=_CAUSAL),
     "window": Workload(((780, 2900),), options={"window_size": (600, 9)}),

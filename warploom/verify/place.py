@@ -12,7 +12,7 @@ from warploom.harness.machine import Fact
 from warploom.interface import targets
 
 _EMULATED_SMS = 2
-_FEWEST_REAL_SMS = 16  # the smallest slice of an H100 has that many
+_FEWEST_REAL_SMS = 8  # even the smallest slice of a GPU has more
 
 
 class Place(NamedTuple):
@@ -35,6 +35,7 @@ class Place(NamedTuple):
         if self.emulated:
             return warploom.emulate(self.arch, sm_count=self.sm_count)
         os.environ["WARPLOOM_STRICT"] = "1"
+        torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn TF32 on
         return torch.cuda.device(self.device)
 
     def wait(self) -> None:

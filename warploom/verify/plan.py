@@ -30,12 +30,17 @@ def _timings(place: Place) -> Iterator[Step]:
         ours = partial(trials.our_time, place, workload, kind, None)
         yield Step("timings", f"{name}/{OURS}", ours, (workload.spec(kind, place.arch),))
         for peer in PEERS:
-            yield Step("timings", f"{name}/{peer}", partial(trials.peer_time, place, workload, kind, peer))
+            yield Step(
+                "timings",
+                f"{name}/{peer}",
+                partial(trials.peer_time, place, workload, kind, peer),
+                optional=True,
+            )
 
 
 def _calibration(place: Place) -> Iterator[Step]:
-    yield Step("calibration", "calibrate/copy", partial(calibration.copy, place))
-    yield Step("calibration", "calibrate/product", partial(calibration.product, place))
+    yield Step("calibration", "calibrate/copy", partial(calibration.copy, place), optional=True)
+    yield Step("calibration", "calibrate/product", partial(calibration.product, place), optional=True)
     for label, measure in ("launches", calibration.launches), ("one-sm", calibration.one_sm):
         for name, (workload, kind) in shapes.passes(place.toy).items():
             if name.startswith(_CALIBRATED):
@@ -43,7 +48,9 @@ def _calibration(place: Place) -> Iterator[Step]:
                     name.replace("time", f"calibrate/{label}"),
                     (workload.spec(kind, place.arch),),
                 )
-                yield Step("calibration", title, partial(measure, place, workload, kind), kernels)
+                yield Step(
+                    "calibration", title, partial(measure, place, workload, kind), kernels, label != "one-sm"
+                )
 
 
 def _other_configs(place: Place) -> Iterator[Step]:
@@ -63,4 +70,6 @@ def _counters(place: Place) -> Iterator[Step]:
     for name, (workload, kind) in shapes.passes(place.toy).items():
         if name.startswith(_CALIBRATED[0]):
             title, kernels = name.replace("time", "calibrate/ncu"), (workload.spec(kind, place.arch),)
-            yield Step("calibration", title, partial(calibration.counters, place, name), kernels)
+            yield Step(
+                "calibration", title, partial(calibration.counters, place, name), kernels, optional=True
+            )

@@ -17,7 +17,7 @@ from warploom.store import bundle
 from warploom.verify.place import Place
 from warploom.verify.step import FAILED_CHECKS, Outcome, Step
 
-_MOST_COMPILERS = 8
+_MOST_COMPILERS = 4  # each takes a gigabyte, and a container may have far fewer cores than it sees
 
 
 def climb(
@@ -38,7 +38,7 @@ def climb(
             outcome.seconds = round(time.monotonic() - start, 2)
             if step.optional and outcome.status in (*FAILED_CHECKS, "error"):
                 outcome.status = "absent"
-            elif outcome.status in (*FAILED_CHECKS, "error"):
+            elif outcome.status in FAILED_CHECKS or (outcome.status, step.section) == ("error", "rungs"):
                 faulty[step.kernels[-1]] = step.name
             yield step, outcome
 

@@ -11,6 +11,7 @@ Status = Literal["passed", "wrong", "hang", "fault", "error", "absent", "skipped
 Figures = dict[str, Any]
 
 FAILED_CHECKS = "wrong", "hang", "fault"
+_ENDINGS = "forward", "backward", "warploom", "cuDNN", "FA4"
 
 
 class Step(NamedTuple):
@@ -19,11 +20,7 @@ class Step(NamedTuple):
     # It compiles and makes operands, which may take minutes. What it returns does the work, which must not.
     prepare: Callable[[], Callable[[], Figures]]
     kernels: tuple[KernelSpec, ...] = ()  # ours that it runs, with the one that it judges last
-
-    @property
-    def optional(self) -> bool:
-        """A peer or an instrument that fails says nothing about warploom."""
-        return not self.kernels or self.section == "calibration"
+    optional: bool = False  # a peer or an instrument, whose failure says nothing about warploom
 
 
 @dataclass
@@ -45,5 +42,5 @@ def chosen(names: Sequence[str], only: Sequence[str], strict: bool = True) -> li
             groups = dict.fromkeys(
                 "/".join(name.split("/")[: 1 + name.startswith("time/")]) for name in names
             )
-            raise ValueError(f"--only {text!r} names no step. These do: {', '.join(groups)}")
+            raise ValueError(f"--only {text!r} names no step. These do: {', '.join([*groups, *_ENDINGS])}")
     return [name for name in names if not only or any(picks(text, name) for text in only)]

@@ -65,6 +65,9 @@ def _prepared(
     operands = workload.operands(place.device)
     exact = operands.exact(kind)
     run = operands.ours(kind, exact, config)
+    judge(
+        workload, exact, exact
+    )  # torch loads its kernels at their first use, which must not look like a hang
     place.wait()
     return run, exact
 

@@ -20,6 +20,7 @@ from warploom.reference.attention.tiled import Gradients, Upstream
 _ALIGNMENT = 16  # bytes
 _MOST_ROWS = 2**29
 _MOST_SEQUENCES = 2**15  # they and the gaps between them lie along a grid's y axis
+_BLOCK_ROWS, _MOST_IDLE_BLOCKS = 128, 2**17  # that many take an estimated millisecond to start and end
 _WIDEST_ANYWHERE = 192  # beyond it, the backward runs on some GPUs only for dim 256 without dropout
 
 
@@ -27,7 +28,7 @@ class _Side(NamedTuple):
     """The queries or the keys, as the operators want them: packed, unless the whole call is dense."""
 
     offsets: Tensor | None
-    longest: int  # a bound, since the lengths are never read
+    longest: int  # a bound
     outside: Tensor | None = None  # (rows, 1, 1): the rows that lie in no sequence
 
     def laid_out(self, x: Tensor) -> Tensor:
@@ -148,7 +149,19 @@ def _sides(problem: Problem, is_cache: bool = False) -> tuple[_Side, _Side]:
     # A longest query of 1 promises one in each sequence. The longest key stands for a side with no bound.
     len_q = q.shape[1] if q.ndim == 4 and not has_gaps else max(q.shape[-3], 2)
     queries = _packed(q, problem.q_lengths, problem.batch, len_q, has_gaps)
-    return queries, _packed(k, k_lengths, problem.batch, max(k.shape[-3], len_q), has_gaps)
+    keys = _packed(k, k_lengths, problem.batch, max(k.shape[-3], len_q), has_gaps)
+    return _tightened(queries, keys, q.shape[-2]) if q.ndim == 3 and not is_cache else (queries, keys)
+
+
+def _tightened(queries: _Side, keys: _Side, heads: int) -> tuple[_Side, _Side]:
+    """Each sequence gets the thread blocks of the longest. Past a point, waiting to read that costs less."""
+    assert queries.offsets is not None
+    assert keys.offsets is not None
+    blocks = len(queries.offsets) * heads * keys.longest // _BLOCK_ROWS
+    if blocks < _MOST_IDLE_BLOCKS or (queries.offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return queries, keys
+    len_q, len_k = torch.stack([queries.offsets, keys.offsets]).diff().amax(1).clamp(min=2).tolist()
+    return queries._replace(longest=len_q), keys._replace(longest=max(len_q, len_k))
 
 
 def _packed(x: Tensor, lengths: Lengths, batch: int, longest: int, has_gaps: bool) -> _Side:

@@ -1,6 +1,7 @@
 """The forward and the backward, outside autograd: shares the work between fused kernels and tiles."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -76,6 +77,25 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
             parts = fused.cpu_backward(problem, piece, upstream)
             batched(dq)[piece.queries], batched(dk)[piece.keys], batched(dv)[piece.keys] = parts
         return dq, dk, dv, d_sink
+
+
+@contextmanager
+def in_a_fixed_order(problem: Problem, deterministic: bool) -> Iterator[None]:
+    """For a backward. torch has only a global switch for the order of its own sums."""
+    if not (deterministic and _sums_in_any_order(problem)):
+        yield
+        return
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def _sums_in_any_order(problem: Problem) -> bool:
+    return problem.q.is_cuda
 
 
 def _hides_last_keys(problem: Problem) -> bool:
