@@ -1,4 +1,4 @@
-"""The docs' Python runs, their command lines parse, and their links lead somewhere."""
+"""The docs' Python runs, their command lines parse, and their links and file names lead somewhere."""
 
 import itertools
 import multiprocessing
@@ -85,6 +85,11 @@ def broken_links(page):
                 yield address
 
 
+def named_sources(page):
+    spans = (child for each in tokens(page) for child in each.children or () if child.type == "code_inline")
+    return [each.content for each in spans if re.fullmatch(r"[\w/]+\.py", each.content)]
+
+
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -118,6 +123,15 @@ def test_the_command_lines_parse(page):
 @every_page
 def test_the_links_resolve(page):
     assert list(broken_links(page)) == []
+
+
+def test_the_named_source_files_exist():
+    """A page may leave out the leading folders."""
+    folders = "warploom", "tests", "benchmarks", "scripts", "examples"
+    paths = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {name for page in PAGES for name in named_sources(page)} - {"run.py"}  # a pack makes that one
+    assert "kernels/abi.py" in named
+    assert not {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
 
 
 def test_the_checks_read_a_page_as_its_reader_does(tmp_path):

@@ -18,7 +18,11 @@ from warploom.interface import dispatch, execute, launch, ops
 def flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, *, out: Tensor | None = None, lse: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """Return (out, lse), in the given buffers. It takes the varlen call's lengths and options."""
+    """Return (out, lse), in the given buffers.
+
+    It takes the varlen call's arguments as keywords, except `dropout_p`, `deterministic`, `return_lse` and
+    the maximum lengths.
+    """
     problem = problem_for("flash_attn_forward", q, k, v, options)
     if out is not None:
         check_buffer("out", out, problem.out_shape, problem.cast_to or problem.out_dtype, q)
@@ -54,6 +58,7 @@ def flash_attn_backward(
 
     `out` and `lse` may be merged over more keys than k holds. Then dk and dv are the gradients of these
     keys, and dq is their share. Buffers are overwritten, not added to.
+    It takes the options of `flash_attn_forward`, but refuses `precise`, FP8 and pages.
     """
     problem, buffers = problem_for("flash_attn_backward", q, k, v, options), launch.Buffers(dq, dk, dv)
     _check_backward(problem, out, lse, d_out, d_lse, buffers)
