@@ -212,3 +212,74 @@ def test_flops_follow_the_lengths():
     q, k, v = normal((9, 4, 8), (7, 2, 8), (7, 2, 16))
     flops = counted(lambda: warploom.flash_attn_varlen_func(q, k, v, ints(0, 4, 9), ints(0, 1, 7)))
     assert flops == 2 * (4 * 1 + 5 * 6) * 4 * (8 + 16)
+
+
+class ByPasses(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(q, k, v):
+        return warploom.flash_attn_forward(q, k, v, causal=True)[0]
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, d_out):
+        results = warploom.flash_attn_forward(*ctx.saved_tensors, causal=True)
+        dq = torch.empty_like(ctx.saved_tensors[0])
+        return dq, *warploom.flash_attn_backward(d_out, *ctx.saved_tensors, *results, dq=dq, causal=True)[1:]
+
+
+def test_the_passes_serve_a_users_function_under_a_transform():
+    by_passes, expected = partial(loss, attend=ByPasses.apply), grad(loss)(Q)
+    assert_identical(grad(by_passes)(Q), expected)
+    assert_identical(vmap(grad(by_passes))(Q[None])[0], expected)
+    (q,) = leaves(Q)
+    assert_identical(torch.autograd.grad(by_passes(q), q)[0], expected)
+    assert not warploom.flash_attn_forward(q, K, V)[0].requires_grad
+    with pytest.raises(NotImplementedError, match="flash_attn_backward is outside autograd"):
+        grad(lambda q: grad(by_passes)(q).sum())(Q)
+
+
+def into_a_buffer(q):
+    warploom.flash_attn_forward(q, K, V, out=(out := torch.empty_like(q)))
+    return out
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: warploom.flash_attn_forward(x, K, V)[0],
+        lambda x: warploom.flash_attn_forward(Q, K, V, learnable_sink=x[0, 0, :, 0])[1],
+        lambda x: vmap(lambda v: warploom.flash_attn_forward(Q, K, v)[0])(x[None]),
+        lambda x: warploom.flash_attn_backward(x, Q, K, V, *warploom.flash_attn_forward(Q, K, V))[0],
+        into_a_buffer,
+    ],
+)
+def test_a_transform_cannot_differentiate_the_passes(call):
+    with pytest.raises(NotImplementedError, match="ward is outside autograd"):
+        grad(lambda x: call(x).sum())(Q)
+    assert_identical(grad(lambda x: (call(x).detach().sum() * 0 + x).sum())(Q), torch.ones_like(Q))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_jit_trace_records_the_operator(place):
+    def packed(q, offsets):
+        return warploom.flash_attn_varlen_func(q, q, q, offsets, offsets, causal=True)
+
+    traced = torch.jit.trace(packed, (Q[0], ints(0, 2, 6)))
+    for inputs in (K[0], ints(0, 5, 6)), (K[0, :5, :, :56], ints(0, 1, 3, 5)):
+        assert_identical(traced(*inputs), packed(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_the_helpers_are_right_under_vmap_or_raise():
+    x, mask = Q[0].float().view(2, 3, 2, 64), torch.tensor([[1, 0], [0, 0], [1, 1]])
+    assert_identical(vmap(lambda x: warploom.unpad_input(x, mask)[0])(x), x[:, mask.bool()])
+    with pytest.raises(RuntimeError, match="vmap"):
+        vmap(warploom.unpad_input)(x, mask.expand(2, 3, 2))
+    weight, scale = (8 * K[0, 0]).to(torch.int8), torch.ones(2)
+    with pytest.raises(RuntimeError, match="Batching rule"):
+        vmap(warploom.quantized_linear, (0, None, None))(x, weight, scale)

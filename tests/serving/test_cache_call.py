@@ -204,6 +204,37 @@ def test_the_opt_in_check_names_the_entry(options, message, monkeypatch):
         attend(Q, K.clone(), V.clone(), K[:, :3], V[:, :3], **{"cache_seqlens": 2, **options})
 
 
+FORKED = ints(0, 1, 0, 2).view(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "message"),
+    [
+        ((5, 5), {"cache_batch_idx": ints(0, 0)}, r"cache_batch_idx .* k_cache\[0, 5\].* 1 also appends"),
+        ((2, 2), {"page_table": FORKED}, r"page_table .* 0 append to k_cache\[0, 2\].* 1 also appends"),
+        ((7, 3), {"page_table": FORKED}, r"1 append to k_cache\[0, 3\], which sequence 0 also reads"),
+        ((6, 0), {"page_table": ints(0, 0, 1, 2).view(2, 2)}, "sequence 0 also reads"),
+        ((6, 6), {"page_table": FORKED}, None),
+        ((8, 1), {"page_table": FORKED, "window_size": (6, 0)}, None),  # the row is behind the window
+        ((8, 2), {"page_table": FORKED, "window_size": (6, 0)}, "also reads"),
+    ],
+)
+def test_the_opt_in_check_refuses_an_append_to_a_shared_row(lengths, options, message, monkeypatch):
+    def step(k, v):
+        return attend(Q[:, :1], k, v, K[:, :1], V[:, :1], cache_seqlens=ints(*lengths), **options)
+
+    caches = [x.reshape(4, 6, 2, 8) for x in (K, V)]
+    unchecked = step(*map(torch.clone, caches))  # a graph's padding slots may share a dummy page
+    monkeypatch.setenv("WARPLOOM_CHECK_LENGTHS", "1")
+    copies = tuple(map(torch.clone, caches))
+    if message is None:
+        assert_same(step(*copies), unchecked)
+    else:
+        with pytest.raises(ValueError, match=message):
+            step(*copies)
+        assert_identical(copies, tuple(caches))
+
+
 def test_empty_calls():
     assert attend(Q[:0], K, V, K[:0], V[:0], cache_seqlens=0).shape == (0, 3, 4, 8)
     assert not attend(Q, K, V, page_table=ints().view(2, 0)).any()
@@ -235,3 +266,13 @@ def test_the_split_rule():
     assert best_splits(tiles=8, key_blocks=256, sm_count=132) == 15
     assert best_splits(tiles=8, key_blocks=7, sm_count=132) == 1
     assert best_splits(tiles=128, key_blocks=256, sm_count=132) == 1
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_jit_trace_of_a_step_serves_other_lengths():
+    def step(q, k_cache, v_cache, new, lengths):
+        return attend(q, k_cache, v_cache, new, -new, cache_seqlens=lengths, causal=True, **ROTARY), k_cache
+
+    traced = torch.jit.trace(step, (Q[:, :1], K.clone(), V.clone(), K[:, :1], ints(2, 3)), check_trace=False)
+    for lengths in ints(7, 1), ints(9, 4):
+        assert_same(*(call(Q, K.clone(), V.clone(), V[:, :3], lengths) for call in (traced, step)))

@@ -48,10 +48,18 @@ def test_heads_first_is_ambiguous_until_the_layout_is_given(run):
     status, _, complaint = run(swapped)
     assert status == 2
     assert "reads it as 2 tokens of 70 heads: give --layout bhld" in complaint
+    assert "--layout blhd for (batch, length, heads, dim)" in complaint
     status, printed, _ = run(swapped, "--layout bhld")
     assert (status, "need precise=True to be" in printed) == (1, True)
     (result,) = stress.run(MODEL, inputs="step.pt", layout="blhd").results
     assert cli.main(shlex.split(result.repeat)[1:]) == int(bool(result.verdict.findings))
+
+
+def test_tensors_that_no_kernel_takes_are_no_failure(run):
+    status, printed, complaint = run(each(lambda x: x[..., :59]), "--emulate sm90")
+    assert (status, "FAILED" in printed, CLEARED in printed) == (2, False, False)
+    assert "no sm90 kernel takes this call" in complaint
+    assert command("--dim 59 --emulate sm90 --only values/normal --lengths 0 5") == 2
 
 
 def test_shapes_that_fit_one_layout_are_not_ambiguous(run):

@@ -83,6 +83,8 @@ def make_problem(
         raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
 
     heads, dim = q_shape[-2:]
+    if type(dim) is not int and softmax_scale is None and isinstance(dim, Tensor):  # under `torch.jit.trace`
+        softmax_scale = dim.double() ** -0.5
     scale, traced_scale = (dim**-0.5, None) if softmax_scale is None else _scale(softmax_scale, dim)
     cap = (
         0.0
@@ -189,7 +191,12 @@ def _scale(scale: Any, dim: int) -> tuple[float, Tensor | None]:
                 f"softmax_scale is on {scale.device}, and to read it would wait for the device: "
                 "pass a number, or multiply q by it"
             )
-        check_no_gradient("the scale (multiply q by it to train it)", softmax_scale=scale)
+        if scale.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "softmax_scale requires a gradient, but gets none. To train it, multiply q by it and pass "
+                "softmax_scale=1.0. Otherwise, detach it."
+            )
+        check_no_gradient("the scale", softmax_scale=scale)
         if is_traced():
             return 1.0, scale.double().reshape(())
         scale = scale.item()

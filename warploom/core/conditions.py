@@ -7,16 +7,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# Every eager call asks these.
+_in_transform, _in_jit_trace = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether a call must go through torch's dispatcher, because a bare launch would be missed or misled.
 
-    That is so in a compiler, under a `torch.func` transform or forward-mode AD, and in a dispatch mode of
-    torch's own, such as make_fx's or selective checkpointing's. A user's mode is left to see what an eager
-    call does. It is also so if a tensor's values are not simply those in its memory.
+    That is so in a compiler or `torch.jit.trace`, under a `torch.func` transform or forward-mode AD, and in
+    a dispatch mode of torch's own, such as make_fx's or selective checkpointing's. A user's mode is left to
+    see what an eager call does. It is also so if a tensor's values are not simply those in its memory.
     """
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or in_forward_mode():
+    if torch.compiler.is_compiling() or _in_transform() or _in_jit_trace() or forward_ad._current_level >= 0:
         return True
     try:
         for x in tensors:
@@ -76,7 +78,7 @@ def varies(number: float) -> bool:
 def known(condition: bool) -> bool:
     """A condition on sizes. In a traced graph it counts as true only if it holds at every size."""
     if not torch.compiler.is_compiling():
-        return condition
+        return type(condition) is not Tensor and condition  # type: ignore[comparison-overlap]  # jit.trace's
     # Imported late, since it loads sympy.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 

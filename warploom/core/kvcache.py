@@ -1,5 +1,7 @@
 """The arguments of a call on a KV cache: their checks, and the page table and lengths that they come to."""
 
+from collections import defaultdict
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from warploom.core.buffers import check_apart, check_editable, check_writable
 from warploom.core.checks import check_indices, check_like, check_local, check_tensor, checks_values
 from warploom.core.conditions import has_memory, known
 from warploom.core.problem import Problem
+from warploom.core.sequences import diagonal_offsets, locate
 
 
 def check_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tensor | None) -> int:
@@ -73,6 +76,38 @@ def check_fits(cache_seqlens: Any, lengths: Tensor, capacity: int) -> None:
             raise ValueError(
                 f"cache_seqlens[{index}] is {before}: with any new rows it must lie in [0, {capacity}]"
             )
+
+
+def check_unshared(problem: Problem, before: Tensor, name: str) -> None:
+    """Opt-in: a slot that takes a new row must have no other use. `name` is what chose the pages."""
+    table, size = problem.page_table, problem.k.shape[1]
+    if table is None:
+        return
+    sequences = locate(problem)
+    queries, after = sequences.queries.length, sequences.keys.length
+    # A page that lies outside a sequence's window may have been freed and given out again.
+    offset = diagonal_offsets(problem, sequences)
+    first = torch.zeros_like(after) if problem.left is None else offset - problem.left
+    last = after if problem.right is None else after.minimum(offset + queries + problem.right)
+    bounds = torch.stack([before.long(), after, first, last * (queries > 0)], -1)
+    # For each entry of the table, the rows of its page that are written, and those that are read.
+    origins = torch.arange(table.shape[1], device=table.device) * size
+    rows = (bounds[:, None] - origins[:, None]).clamp(0, size)
+    writes, reads = rows[..., 0] < rows[..., 1], rows[..., 2] < rows[..., 3]
+    at_risk = (writes | reads) & torch.isin(table, table[writes])
+    users = defaultdict(list)
+    for page, (sequence, _), spans in zip(
+        table[at_risk].tolist(), at_risk.nonzero().tolist(), rows[at_risk].tolist(), strict=True
+    ):
+        users[page].append((sequence, spans))
+    for page, entries in users.items():
+        for (writer, (start, stop, _, _)), (other, spans) in permutations(entries, 2):
+            for verb, (low, high) in ("appends to", spans[:2]), ("reads", spans[2:]):
+                if max(start, low) < min(stop, high):
+                    raise ValueError(
+                        f"{name} makes sequence {writer} append to k_cache[{page}, {max(start, low)}], which "
+                        f"sequence {other} also {verb}: copy what is shared before appending to it"
+                    )
 
 
 def overflow_moves_queries(problem: Problem) -> bool:

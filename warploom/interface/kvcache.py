@@ -24,6 +24,7 @@ from warploom.core.conditions import is_traced
 from warploom.core.kvcache import (
     check_cache,
     check_fits,
+    check_unshared,
     check_writes,
     lengths_for,
     overflow_moves_queries,
@@ -69,6 +70,7 @@ def flash_attn_with_kvcache(
 
     The caches are (batch, capacity, heads, dim), or (pages, page size, heads, dim) with a `page_table`.
     `cache_seqlens` is left as it is. Rows that do not fit are dropped. There is no backward.
+    Sequences may share rows, but not one that the call writes. Only WARPLOOM_CHECK_LENGTHS=1 checks that.
     """
     batch = check_cache(q, k_cache, v_cache, cu_seqlens_q)
     table = table_for(q, k_cache, batch, page_table, cache_batch_idx)
@@ -133,6 +135,9 @@ def flash_attn_with_kvcache(
     if out is not None:
         check_out(problem, out)
     check_writes(problem, k, v, rotary is not None, out)
+    if checks_values(q):
+        names = ("page_table", page_table), ("cache_batch_idx", cache_batch_idx)
+        check_unshared(problem, before, " with ".join(name for name, x in names if x is not None))
     is_known_to_fit = isinstance(cache_seqlens, int) and k.ndim == 4
     if not is_known_to_fit and overflow_moves_queries(problem):
         problem = problem._replace(dropped=(lengths - capacity).clamp(min=0))
@@ -164,5 +169,5 @@ def _for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows:
 
 def _rotate_queries(q: Tensor, lengths: Lengths, rotary: Rotary, before: Tensor, moves: bool) -> Tensor:
     """With no mask, all of a sequence's queries stand where its first new key does, as in FlashAttention."""
-    tokens = locate_tokens(q, lengths, len(before))
+    tokens = locate_tokens(q, lengths, before.shape[0])
     return rotary.apply(q, before[tokens.sequence] + tokens.offset * int(moves))

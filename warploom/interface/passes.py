@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from warploom.core.arguments import check_upstream, problem_for
@@ -10,11 +9,12 @@ from warploom.core.buffers import check_apart, check_buffer
 from warploom.core.checks import check_flag
 from warploom.core.conditions import is_traced
 from warploom.core.layouts import deliver
+from warploom.core.no_gradient import outside_autograd
 from warploom.core.problem import Problem
 from warploom.interface import dispatch, execute, launch, ops
 
 
-@torch.no_grad()
+@outside_autograd("out", "lse")
 def flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, *, out: Tensor | None = None, lse: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,7 @@ def flash_attn_forward(
     return deliver(results[0].to(dtype), out), deliver(results[1].to(problem.lse_dtype), lse)
 
 
-@torch.no_grad()
+@outside_autograd("dq", "dk", "dv")
 def flash_attn_backward(
     d_out: Tensor,
     q: Tensor,

@@ -21,7 +21,8 @@ class Tokens(NamedTuple):
 
 
 def locate_tokens(x: Tensor, lengths: Lengths, batch: int) -> Tokens:
-    index = torch.arange(x.shape[:-2].numel() if batch else 0, device=x.device)
+    total = x.shape[0] * x.shape[1] if x.ndim == 4 else x.shape[0]  # `torch.jit.trace` fixes a len or numel
+    index = torch.arange(total if batch else 0, device=x.device)
     if lengths.offsets is None:
         rows = x.shape[1]
         counts = torch.full((batch,), rows, dtype=torch.int32, device=x.device)
@@ -60,7 +61,7 @@ class Rotary(NamedTuple):
 
     def apply(self, x: Tensor, positions: Tensor) -> Tensor:
         """`positions` has one for each row. A row past the end of the tables becomes NaN."""
-        inside, pairs = positions.clamp(0, len(self.cos) - 1), self.cos.shape[1]
+        inside, pairs = positions.clamp(0, self.cos.shape[0] - 1), self.cos.shape[1]
         dtype = torch.promote_types(x.dtype, torch.float32)
         cos = self.cos[inside].to(dtype).masked_fill((positions > inside)[:, None], torch.nan)
         cos, sin = (each.view(*x.shape[:-2], 1, pairs) for each in (cos, self.sin[inside].to(dtype)))
@@ -121,7 +122,7 @@ def plan_append(
     fits = tokens.used & (position == inside) & (page >= 0) & (page < pages)
     # To leave rows out, the host would have to count them. So each repeats the write of one that fits.
     # If none fits, all write back what they find.
-    source = torch.where(fits, torch.arange(len(fits), device=fits.device), fits.int().argmax())
+    source = torch.where(fits, torch.arange(fits.shape[0], device=fits.device), fits.int().argmax())
     slots = page[source].clamp(0, pages - 1), inside[source] % size
     writes, any_fits = [], fits.any()
     for new, cache, descale in (k, k_cache, descales.k), (v, v_cache, descales.v):

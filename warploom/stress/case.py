@@ -8,7 +8,7 @@ import torch
 from warploom.emulator.errors import Deadlock, EmulatorError, MemoryFault
 from warploom.harness.child import Failure, Inapplicable
 from warploom.stress.subject import CallError, Subject
-from warploom.stress.verdict import Finding, Kind, Verdict
+from warploom.stress.verdict import UNSUPPORTED, Finding, Kind, Verdict
 
 
 class Case(NamedTuple):
@@ -28,6 +28,10 @@ class Case(NamedTuple):
             finding = describe(error)
             if self.may_refuse and finding.kind == "exception":
                 return Verdict(refused=finding.message)
+            # The user chose the tensors, or forbade the fallback, so this is no fault of the implementation.
+            is_chosen = subject.settings.inputs is not None or subject.settings.emulate is not None
+            if is_chosen and isinstance(error.__cause__, NotImplementedError):
+                return Verdict(skipped=f"{UNSUPPORTED}: {finding.message}")
             return Verdict([finding])
 
 

@@ -23,7 +23,7 @@ from warploom.stress.reading import AXES, Reading
 from warploom.stress.scoring import percent
 from warploom.stress.settings import Settings
 from warploom.stress.text import printable
-from warploom.stress.verdict import Verdict
+from warploom.stress.verdict import UNSUPPORTED, Verdict
 
 FORMAT_VERSION = 1
 
@@ -57,6 +57,9 @@ class Report:
     def unanswered(self) -> str | None:
         """Why the run is no verdict. Not every generated case suits every function, but a user's own must."""
         skipped = [result for result in self.results if result.verdict.status == "skipped"]
+        for _, case, verdict, _ in skipped:
+            if str(verdict.skipped).startswith(UNSUPPORTED):
+                return f"{case} was skipped because {verdict.skipped}"
         if skipped and (self.settings.inputs is not None or len(skipped) == len(self.results)):
             which = skipped[0].case if self.settings.inputs is not None else "every case"
             return f"{which} was skipped because {skipped[0].verdict.skipped}"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+UNSUPPORTED = "the implementation does not take it"  # a reason to skip that leaves the run unanswered
+
 Kind = Literal[
     "error",
     "worse-than-naive",

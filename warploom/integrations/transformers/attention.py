@@ -9,6 +9,7 @@ from warploom.integrations.transformers import general, selections
 from warploom.integrations.transformers.band import BandMask
 from warploom.integrations.transformers.keywords import check_others
 from warploom.integrations.transformers.layout import Side, layout_of
+from warploom.integrations.transformers.mask_tensor import MaskTensor
 from warploom.integrations.transformers.notices import announce
 from warploom.interface.attention import flash_attn_varlen_func
 
@@ -118,6 +119,8 @@ def attention(
 
 def _fitted(mask: BandMask | Tensor | None, query: Tensor, key: Tensor) -> BandMask | Tensor | None:
     """The matrix in place of a band that the model has edited, or that it expects to be broadcast."""
+    if isinstance(mask, MaskTensor):
+        mask = mask.band
     if not isinstance(mask, BandMask):
         return mask
     if mask.edited:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from warploom.core.checks import FLOATS
 from warploom.integrations.transformers.notices import announce
 
 _OPERATORS = """add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv neg abs
@@ -18,6 +19,7 @@ class BandMask:
     """What a model hands from its mask function to its attention layers.
 
     To any code that treats it as a tensor it is the additive matrix that eager attention would get.
+    Outside a compiler it travels in a `MaskTensor`.
     """
 
     shape: tuple[int, int, int, int]  # of the matrix that it stands for: (batch, 1, queries, keys)
@@ -31,6 +33,7 @@ class BandMask:
     whole: "BandMask | None" = field(default=None, repr=False)  # if this is only its last rows
     layout: tuple[Any, ...] | None = field(default=None, repr=False)  # the first layer's work, for the rest
     dense: Tensor | None = field(default=None, repr=False)  # the matrix, once a model has asked for it
+    cast_from: torch.dtype | None = None  # the dtype whose least value hides a key, if it is not `dtype`
     ndim: ClassVar[int] = 4  # tells `generate` that the mask is finished
 
     @property
@@ -40,19 +43,26 @@ class BandMask:
     @property
     def edited(self) -> bool:
         """Whether the model has written to the matrix, so that the band no longer describes it."""
-        dense = (self if self.whole is None else self.whole).dense
-        return dense is not None and (torch.compiler.is_compiling() or dense._version > 0)
+        if self.dense is None:
+            return self.whole is not None and self.whole.edited
+        if torch.compiler.is_compiling() or self.dense._version > 0 or self.dense.requires_grad:
+            return True
+        # A write through `.data`, numpy or a shallow copy is not counted: only the values show it.
+        return not torch.equal(self.dense, self._additive(self._seen()))
 
     def matrix(self) -> Tensor:
-        if self.whole is not None:
-            return self.whole.matrix()[:, :, self.whole.shape[2] - self.shape[2] :]
+        if self.dense is None and self.whole is not None:
+            self.dense = self.whole.matrix()[:, :, self.whole.shape[2] - self.shape[2] :]
         if self.dense is None:
             seen = self._seen()
             announce("the model reads its mask as a matrix", seen)
             with torch.inference_mode(False):  # an inference tensor does not count its writes
-                zero = torch.zeros((), dtype=self.dtype, device=self.device)
-                self.dense = torch.where(seen, zero, torch.finfo(self.dtype).min)
+                self.dense = self._additive(seen)
         return self.dense
+
+    def _additive(self, seen: Tensor) -> Tensor:
+        zero = torch.zeros((), dtype=self.cast_from or self.dtype, device=self.device)
+        return torch.where(seen, zero, torch.finfo(zero.dtype).min).to(self.dtype)
 
     def _seen(self) -> Tensor:
         batch, _, queries, keys = self.shape
@@ -86,19 +96,26 @@ class BandMask:
         return self
 
     def to(self, *arguments: Any, **options: Any) -> "BandMask | Tensor":
-        """Hooks that spread a model over devices call this on every argument of a layer."""
+        """Hooks that spread a model over devices, or mix precisions, call this on a layer's arguments."""
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         wanted = like.to(*arguments, **options)
-        if self.edited or wanted.dtype != self.dtype:
-            return self.matrix().to(wanted)
-        if wanted is like:
-            return self
-        whole = None if self.whole is None else replace(self.whole, device=wanted.device, dense=None)
-        return replace(self, device=wanted.device, whole=whole, dense=None)
+        is_first_cast = self.cast_from is None and wanted.dtype in FLOATS
+        if self.edited or not (wanted.dtype == self.dtype or is_first_cast):
+            return self.matrix().to(*arguments, **options)
+        return self if wanted is like else self._copy_like(wanted)
+
+    def _copy_like(self, x: Tensor) -> "BandMask":
+        whole = None if self.whole is None else self.whole._copy_like(x)
+        cast_from = self.cast_from if x.dtype == self.dtype else self.dtype
+        return replace(self, dtype=x.dtype, device=x.device, whole=whole, dense=None, cast_from=cast_from)
+
+    def __copy__(self) -> "BandMask":
+        """A tensor's shallow copy shares its memory."""
+        return self
 
     def __getitem__(self, index: Any) -> "BandMask | Tensor":
         """The last rows of a causal mask are a band too. Gemma 4 gives its last layers only those."""
-        dropped = _rows_dropped(index, self.shape)
+        dropped = None if self.edited else _rows_dropped(index, self.shape)
         if dropped == 0:
             return self
         if dropped is None or self.right != 0 or self.first_query is None:
@@ -114,6 +131,14 @@ class BandMask:
         )
 
     # All else is done to the matrix.
+
+    @property
+    def data(self) -> Tensor:
+        return self.matrix().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.matrix().data = values
 
     @classmethod
     def __torch_function__(

@@ -8,6 +8,15 @@ from torch.nn.functional import pad
 
 from warploom.core.conditions import known
 from warploom.integrations.transformers.band import BandMask
+from warploom.interface.notices import warn_once
+
+_PARTED = (
+    "warploom starts a document wherever position_ids return to their least value, as flash attention does "
+    "for a packed batch. Eager attention does not when there is a cache or an attention_mask, so the results "
+    "differ, and later steps on this cache will see all of its documents. If the batch is packed, pass "
+    "cu_seq_lens_q and cu_seq_lens_k, or use_cache=False and no attention_mask. If it is one document, pass "
+    'a 4D attention_mask or use attn_implementation="sdpa".'
+)
 
 
 class Side(NamedTuple):
@@ -69,6 +78,9 @@ def _lay_out(
         row_starts = _resets(position_ids, row_tokens, batch, rows)
     if row_starts is not None:
         placed = row_starts.new_zeros(batch, keys).index_copy(1, own_keys, row_starts)
+        is_inferred = cu_seqlens is None and not torch.compiler.is_compiling()
+        if is_inferred and (starts is None or (placed & ~starts).any()):
+            warn_once(_PARTED, "position_ids")
         starts = placed if starts is None else starts | placed
 
     used = first + queries

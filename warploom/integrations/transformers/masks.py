@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from transformers import masking_utils as library
 
+from warploom.core.conditions import require
 from warploom.integrations.transformers.band import BandMask
+from warploom.integrations.transformers.mask_tensor import MaskTensor, as_tensor
 from warploom.integrations.transformers.rules import MaskFunction, Rule, read_rule
 
 _LEAKING_SIDE = {
@@ -31,7 +33,7 @@ def make_mask(
     **_: Any,  # leave to skip the mask, and a `local_size` that the mask function also holds
 ) -> BandMask | Tensor | None:
     """A `BandMask`, or else the additive matrix, which is what a model that edits its mask expects."""
-    if isinstance(attention_mask, BandMask):  # with a static cache, `generate` has made it already
+    if isinstance(attention_mask, (BandMask, MaskTensor)):  # `generate` makes it for a static cache
         return attention_mask
     if _selects_blocks(config) and _pads(attention_mask, "left"):
         raise NotImplementedError(
@@ -42,7 +44,7 @@ def make_mask(
     if rule is not None:
         blank = BandMask((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
         if (mask := _band(blank, rule, q_offset - kv_offset, kv_offset, attention_mask)) is not None:
-            return mask
+            return as_tensor(mask)
     return library.eager_mask(
         batch_size,
         q_length,
@@ -96,6 +98,8 @@ def _band(
         return None
     if rule.right != 0 and not (on_host and queries == keys):
         return None
+    if padding is not None and not _covers(padding, kv_offset + first_query + queries):
+        return None
     if tokens is not None:
         in_use = torch.arange(keys, device=device) < first_query + queries
         tokens = _unless_all(tokens | ~in_use)
@@ -103,6 +107,15 @@ def _band(
         if tokens is not None and (rule.left is not None or rule.right) and _has_holes(tokens & in_use):
             return None
     return BandMask(shape, dtype, device, rule.left, rule.right, first_query, tokens, starts)
+
+
+def _covers(padding: Tensor, length: int | Tensor) -> bool:
+    """Past a short mask's end the keys are hidden, but the queries are tokens, whose rows must not be 0."""
+    covers = length <= padding.shape[1]
+    if isinstance(covers, Tensor) and torch.compiler.is_compiling():
+        require(covers, "attention_mask is too short: it must cover the cache's tokens and the new ones")
+        return True
+    return bool(covers)
 
 
 def _starts(rule: Rule, index: Tensor) -> Tensor | None:
