@@ -54,6 +54,7 @@ class Cta:
         self.index_in_cluster: Dim3 = unflatten(rank, launch.cluster)
         corners = zip(cluster.index, launch.cluster, self.index_in_cluster, strict=True)
         self.index: Dim3 = tuple(corner * side + offset for corner, side, offset in corners)
+        self._number = sum(at * math.prod(launch.grid[:axis]) for axis, at in enumerate(self.index))
         self.name = f"CTA {self.index}"
         size = grid.program.kernel.dynamic_shared_offset + launch.dynamic_shared_bytes
         self.shared = SharedMemory(size, grid.agents, grid.report)
@@ -68,6 +69,14 @@ class Cta:
     def start(self) -> None:
         launch = self.grid.launch
         self.warps = [Warp(self, n, launch.threads - n * WARP_SIZE) for n in range(launch.warps)]
+
+    def count_mma(self, flops: int) -> None:
+        self.grid.launch.mma_flops += flops
+        self.grid.launch.mma_flops_by_cta[self._number] += flops
+
+    def count_read(self, size: int) -> None:
+        self.grid.launch.global_bytes_read += size
+        self.grid.launch.bytes_read_by_cta[self._number] += size
 
     @cached_property
     def tensor_memory(self) -> TensorMemory:

@@ -49,6 +49,8 @@ class Grid:
     ) -> None:
         check_limits(launch, program.kernel)
         self.launch: Launch = launch
+        launch.mma_flops_by_cta = [0] * math.prod(launch.grid)
+        launch.bytes_read_by_cta = [0] * math.prod(launch.grid)
         self.program, self._settings, self.traces = program, settings, settings.trace
         self.started = 0  # clusters
         self.registers = launch.allocated_registers

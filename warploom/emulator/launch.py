@@ -45,6 +45,9 @@ class Launch:
     unordered_reductions: int = 0  # floating-point sums whose order the schedule decides
     warnings: list[Hazard] = field(default_factory=list)
     trace: list[WarpTrace] = field(default_factory=list, repr=False)  # only if it is asked for
+    # An entry for each CTA of the grid, with x running fastest.
+    mma_flops_by_cta: list[int] = field(default_factory=list, repr=False)
+    bytes_read_by_cta: list[int] = field(default_factory=list, repr=False)
 
     @property
     def threads(self) -> int:

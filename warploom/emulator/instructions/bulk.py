@@ -154,7 +154,7 @@ def _load(
                 owner = cluster.member(cta.rank & ~1 | barrier >> RANK_SHIFT & 1) if paired else cta
                 _deliver(warp, copy, (cta, address & OFFSET_MASK), (owner, barrier & OFFSET_MASK), from_space)
             if from_space == "global":
-                warp.grid.launch.global_bytes_read += copy.far.bytes_inside
+                warp.cta.count_read(copy.far.bytes_inside)
         return YIELD
 
     return run

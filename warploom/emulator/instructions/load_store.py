@@ -53,7 +53,7 @@ def _count(warp: Warp, block: Block, size: int, write: bool) -> None:
         if write:
             warp.grid.launch.global_bytes_written += size
         else:
-            warp.grid.launch.global_bytes_read += size
+            warp.cta.count_read(size)
 
 
 def _log(warp: Warp, block: Block, addresses: Array, size: int, write: bool) -> None:

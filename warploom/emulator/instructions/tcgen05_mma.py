@@ -149,7 +149,7 @@ class _Mma:
             elements, cells = cta.tensor_memory.region(placement.rows, column, columns)
             cta.tensor_memory.shadow.write(cells, tensor_access(warp, queue, time, (queue,)))
             parts.append((read_a, elements, cta.tensor_memory.data.view(F32)))
-        warp.grid.launch.mma_flops += 2 * shape.m * shape.n * matrix.K_BYTES // shape.a_type.itemsize
+            cta.count_mma(2 * shape.m // self.group * shape.n * matrix.K_BYTES // shape.a_type.itemsize)
         read = (shape.n + shape.m * (not isinstance(self.a, TensorPointer))) * matrix.K_BYTES // self.group
         warp.log(trace.Multiply(shape.n, read, tuple(cta.rank for cta in ctas), folded=placement.folded))
 

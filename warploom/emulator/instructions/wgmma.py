@@ -231,7 +231,7 @@ def multiply(instruction: Instruction) -> Operation:
             a = matrix.layout(warp.uniform(a_slots[0], U64), _ROWS, a_type, a_transposed, False)
             a.note_read(shared, access)
         warp.cta.async_users[unit.queue.agent] = time, False
-        warp.grid.launch.mma_flops += 2 * _WARP_ROWS * columns * depth
+        warp.cta.count_mma(2 * _WARP_ROWS * columns * depth)
         read = (columns // len(_ROWS_OF_WARP) + _WARP_ROWS * (not a_in_registers)) * matrix.K_BYTES
         warp.log(trace.Multiply(columns, read, (warp.cta.rank,), (unit.queue, time)))
         rows = _ROWS_OF_WARP[warp.index % 4]
