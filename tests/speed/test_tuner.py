@@ -20,7 +20,6 @@ from tests.kernels.test_precise import PACKED as PRECISE
 from warploom import Config, cli
 from warploom.harness import judge
 from warploom.harness.workload import Operands, Workload
-from warploom.interface import dispatch
 from warploom.kernels import tuning
 from warploom.store import tables
 from warploom.tuner import search, trials
@@ -33,20 +32,6 @@ FORMAT_1 = """{"format": 1, "entries": [
  "config": {"tile_q": 64, "tile_k": 48, "stages": 2, "polynomial": 0, "ctas": 1},
  "how": "measured", "device": "NVIDIA H100", "length": 8192, "tflops": 600.0}
 ]}"""
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    """Where this process will look for the user's table."""
-
-    def forget():
-        tables._tables.cache_clear()
-        dispatch.kernel_for.cache_clear()
-
-    monkeypatch.setenv("WARPLOOM_TUNING", str(tmp_path / "tuning.json"))
-    forget()
-    yield tmp_path / "tuning.json"
-    forget()
 
 
 def explained(arch="sm90", **options):

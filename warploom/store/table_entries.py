@@ -1,6 +1,7 @@
 """One entry of a tuning table, as the tuner writes it or as a person types it."""
 
 import json
+import math
 from typing import Any, NamedTuple, get_args
 
 from warploom.kernels import tuning
@@ -13,17 +14,46 @@ _UNTUNED = "bottom_right", "serving", "fp8_cache"  # one entry serves both offse
 _FLAGS = tuple(
     name for name, default in KernelSpec._field_defaults.items() if default is False and name not in _UNTUNED
 )
+_RECORD = "how", "device", "length", "tflops"
+_MOST_BOUND = 2**31
 _CHOICES = {"kind": get_args(Pass), "arch": tuple(CHIPS), "mask": get_args(Mask)}
+
+
+Bucket = tuple[int, int, int]  # stands for some calls: a length of q, a length of k, and a group
+
+
+class Scope(NamedTuple):
+    """The calls that an entry is for. Each is the least and the most, and None is any."""
+
+    lengths: tuple[int, int] | None = None  # of the queries and of the keys
+    groups: tuple[int, int] | None = None  # query heads for each key head
+
+    def holds(self, bucket: Bucket | None) -> bool:
+        if bucket is None:
+            return self == Scope()
+        ranges = zip(bucket, (self.lengths, self.lengths, self.groups), strict=True)
+        return all(bounds is None or bounds[0] <= value <= bounds[1] for value, bounds in ranges)
+
+    @property
+    def breadth(self) -> tuple[float, ...]:
+        return tuple(math.inf if bounds is None else bounds[1] / bounds[0] for bounds in self)
 
 
 class Entry(NamedTuple):
     kernel: dict[str, Any]
     config: Config
-    # The rest is a record, which changes no call.
+    # A record, which changes no call.
     how: str = ""  # measured or modelled
     device: str = ""
     length: int = 0
     tflops: float = 0.0
+    scope: Scope = Scope()
+
+    def written(self) -> dict[str, Any]:
+        """The scope goes inside the kernel, so that a release that knows no scopes passes the entry over."""
+        scope = {name: bounds for name, bounds in self.scope._asdict().items() if bounds}
+        record = {name: getattr(self, name) for name in _RECORD}
+        return {"kernel": self.kernel | scope, "config": self.config._asdict(), **record}
 
 
 def describe(spec: KernelSpec) -> dict[str, Any]:
@@ -37,13 +67,24 @@ def spec_of(entry: Entry) -> KernelSpec:
 def parse(written: Any) -> Entry:
     """Raises ValueError if no call could use it. Keys that an entry does not have are remarks."""
     fields = _object("it", written, ("kernel", "config"))
-    record = {name: fields[name] for name in Entry._field_defaults if name in fields}
+    record = {name: fields[name] for name in _RECORD if name in fields}
     record["how"] = str(record.get("how", "")).strip().lower()
-    return Entry(_kernel(fields["kernel"]), _config(fields["config"]), **record)
+    kernel = _object("kernel", fields["kernel"], _FIELDS, (*_FIELDS, *_FLAGS, *Scope._fields))
+    scope = Scope(**{name: _bounds(name, kernel.pop(name)) for name in Scope._fields if name in kernel})
+    return Entry(_kernel(kernel), _config(fields["config"]), scope=scope, **record)
 
 
-def _kernel(written: Any) -> dict[str, Any]:
-    fields = _object("kernel", written, _FIELDS, (*_FIELDS, *_FLAGS))
+def _bounds(name: str, written: Any) -> tuple[int, int]:
+    both = written if isinstance(written, list) else [written] * 2
+    if len(both) != 2:
+        raise ValueError(f"{name} has {len(both)} items, and must be a number or [least, most]")
+    least, most = (_integer(name, each) for each in both)
+    if not 0 < least <= most <= _MOST_BOUND:
+        raise ValueError(f"{name} is from {_shown(least)} to {_shown(most)}, and must rise within 1 to 2^31")
+    return least, most
+
+
+def _kernel(fields: dict[str, Any]) -> dict[str, Any]:
     for name, choices in _CHOICES.items():
         word = str(fields[name]).strip().lower().replace("_", "")  # nvcc says sm_90
         if word not in choices:

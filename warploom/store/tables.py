@@ -3,7 +3,9 @@
 import json
 import os
 import warnings
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +13,12 @@ from typing import Any, NamedTuple
 from warploom.kernels import tuning
 from warploom.kernels.spec import Config, KernelSpec
 from warploom.store.files import read_limited, write_atomically
-from warploom.store.table_entries import Entry, describe, parse, spec_of
+from warploom.store.table_entries import Bucket, Entry, Scope, describe, parse, spec_of
 
-__all__ = ["Entry", "add", "config_for", "describe", "faults", "find", "prepare", "read", "user_path"]
+__all__ = [
+    "Bucket", "Entry", "Scope", "add", "bucketing", "config_for", "describe", "faults", "find", "prepare",
+    "read", "scoped_configs", "user_path",
+]  # fmt: skip
 
 FORMAT = 1  # a release must still read every earlier one
 SHIPPED = Path(__file__).with_name("tuning.json")
@@ -26,6 +31,11 @@ class _Table(NamedTuple):
     entries: dict[int, Entry]  # those in use, by their places in the list
     faults: list[str]  # why each of the others is not
     repeated: list[str]  # keys that an object has twice
+
+
+class _InUse(NamedTuple):
+    tables: list[tuple[Path, list[Entry]]]
+    bucket_of: Callable[[int, int, int], Bucket] | None
 
 
 def user_path() -> Path:
@@ -48,9 +58,11 @@ def faults(path: Path) -> list[str]:
     return [*table.faults, *(_illegal(path, each) for each in illegal)]
 
 
-def find(entries: list[Entry], spec: KernelSpec) -> Entry | None:
+def find(entries: list[Entry], spec: KernelSpec, bucket: Bucket | None = None) -> Entry | None:
+    """The narrowest entry for these calls. With no bucket, only an entry for all calls will do."""
     kernel = describe(spec)
-    return next((each for each in entries if each.kernel == kernel), None)
+    found = (each for each in entries if each.kernel == kernel and each.scope.holds(bucket))
+    return min(found, key=lambda each: each.scope.breadth, default=None)
 
 
 def _load(path: Path) -> _Table:
@@ -103,7 +115,7 @@ def _sift(listed: list[Any]) -> tuple[dict[int, Entry], dict[int, str]]:
     # The first entry for a kernel counts, but one in the tuner's own spelling goes before any other.
     chosen: dict[str, int] = {}
     for index in sorted(parsed, key=lambda index: listed[index].get("kernel") != parsed[index].kernel):
-        kernel = json.dumps(parsed[index].kernel)
+        kernel = json.dumps(parsed[index].written()["kernel"])
         if (first := chosen.setdefault(kernel, index)) != index:
             unused[index] = f"entry {first + 1} is for the same kernel, {kernel}"
     return {index: entry for index, entry in parsed.items() if index not in unused}, unused
@@ -115,7 +127,7 @@ def prepare(path: Path) -> None:
 
 
 def add(path: Path, entry: Entry) -> None:
-    """It replaces the entry for the same kernel, and keeps all else. No reader sees half a table."""
+    """It replaces only the entry for the same kernel and scope. No reader sees half a table."""
     _rewrite(path, entry)
 
 
@@ -132,8 +144,9 @@ def _rewrite(path: Path, entry: Entry | None) -> None:
                 "and writing would lose one: rename it"
             )
         if entry is not None:
-            fields, listed = entry._asdict() | {"config": entry.config._asdict()}, content["entries"]
-            place = next((index for index, each in entries.items() if each.kernel == entry.kernel), None)
+            fields, listed = entry.written(), content["entries"]
+            same = (index for index, each in entries.items() if each.written()["kernel"] == fields["kernel"])
+            place = next(same, None)
             if place is None:
                 listed.append(fields)
             else:
@@ -157,7 +170,7 @@ def _encoded(content: dict[str, Any]) -> bytes:
 
 
 @cache
-def _tables() -> list[tuple[Path, list[Entry]]]:
+def _tables() -> _InUse:
     found = []
     for path in user_path(), SHIPPED:
         try:
@@ -168,12 +181,39 @@ def _tables() -> list[tuple[Path, list[Entry]]]:
         if table.faults:
             warnings.warn("\n".join(table.faults), RuntimeWarning, stacklevel=2)
         found.append((path, list(table.entries.values())))
-    return found
+    return _InUse(found, _bucket_function({each.scope for _, entries in found for each in entries}))
 
 
-def config_for(spec: KernelSpec) -> Config:
-    for path, entries in _tables():
-        if entry := find(entries, spec):
+def _bucket_function(scopes: set[Scope]) -> Callable[[int, int, int], Bucket] | None:
+    """A number stands for all those up to the next at which some scope begins or ends."""
+    if scopes <= {Scope()}:
+        return None
+    lengths, groups = (
+        sorted({0, *(edge for bounds in side if bounds for edge in (bounds[0], bounds[1] + 1))})
+        for side in zip(*scopes, strict=True)
+    )
+    return lambda len_q, len_k, group: (
+        lengths[bisect_right(lengths, len_q) - 1],
+        lengths[bisect_right(lengths, len_k) - 1],
+        groups[bisect_right(groups, group) - 1],
+    )
+
+
+def bucketing() -> Callable[[int, int, int], Bucket] | None:
+    """From a call's two lengths and its group to one of a few buckets. None if no entry has a scope."""
+    return _tables().bucket_of
+
+
+def scoped_configs(spec: KernelSpec) -> list[Config]:
+    """Those that only some calls of this kernel get."""
+    kernel, entries = describe(spec), (each for _, entries in _tables().tables for each in entries)
+    scoped = (each for each in entries if each.kernel == kernel and each.scope != Scope())
+    return [each.config for each in scoped if _is_legal(each)]
+
+
+def config_for(spec: KernelSpec, bucket: Bucket | None = None) -> Config:
+    for path, entries in _tables().tables:
+        if entry := find(entries, spec, bucket):
             if entry.config in tuning.legal_configs(spec):
                 return entry.config
             warnings.warn(_illegal(path, entry), RuntimeWarning, stacklevel=2)
