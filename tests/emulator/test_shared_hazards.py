@@ -242,3 +242,32 @@ def test_a_peer_s_shared_memory():
     assert_gives(body, [n ^ 32 for n in range(64)], ctas=2, cluster=2)
     relaxed = edit(body, "arrive.release", "arrive.relaxed")
     assert_reported(relaxed, "unpublished", "mapa", tensors, warning=True, ctas=2, cluster=2)
+
+
+RELEASE = "fence.release.sync_restrict::shared::cta.cluster;"
+ACQUIRE = "fence.acquire.sync_restrict::shared::cluster.cluster;"
+RELAXED_HANDOVER = f"""
+    {init(32)} {CLUSTER_SYNC} @cta0 bra READER;
+    ld.global.b32 %r0, [t0]; st.shared.b32 [mine+128], %r0;
+    st.global.b32 [t0], lane;
+    mapa.shared::cluster.u32 %r1, base, 0; {RELEASE}
+    mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%r1]; bra END;
+    READER: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 %p0, [smem], 0; @!%p0 bra READER; {ACQUIRE}
+    mapa.shared::cluster.u32 %r1, mine, 1; ld.shared::cluster.b32 %r0, [%r1+128]; st.global.b32 [t1], %r0;
+    END: {CLUSTER_SYNC}
+"""
+
+
+def test_a_relaxed_handover_needs_both_fences_and_they_cover_only_shared_memory():
+    pair = {"ctas": 2, "cluster": 2}
+    assert_gives(RELAXED_HANDOVER, range(100, 132), **pair)
+    for fence in RELEASE, ACQUIRE:
+        assert_reported(
+            edit(RELAXED_HANDOVER, fence), "unpublished", "st.shared", tensors, warning=True, **pair
+        )
+    from_global = edit(RELAXED_HANDOVER, "ld.shared::cluster.b32 %r0, [%r1+128];", "ld.global.b32 %r0, [t0];")
+    for fence in RELEASE, ACQUIRE:
+        half = edit(from_global, fence, "fence.acq_rel.cluster;")
+        assert_reported(half, "unpublished", "[t0], lane", tensors, warning=True, **pair)
+    whole = edit(edit(from_global, RELEASE, "fence.acq_rel.cluster;"), ACQUIRE, "fence.acq_rel.cluster;")
+    assert_gives(whole, range(32), **pair)

@@ -19,7 +19,7 @@ from tests.emulator.handwritten import (
     wait,
     zeros,
 )
-from warploom.emulator import Deadlock, Device, IllegalInstruction, MemoryFault, Unsupported
+from warploom.emulator import Deadlock, Device, Hazard, IllegalInstruction, MemoryFault, Unsupported
 
 _RANDOM = np.random.default_rng(0)
 A, B = _RANDOM.integers(-4, 5, (256, 16)), _RANDOM.integers(-4, 5, (16, 16))
@@ -113,6 +113,23 @@ WARNINGS = {
 def test_broken_twins(name):
     old, new, kind, blamed = (ERRORS | WARNINGS)[name]
     assert_reported(edit(KERNEL, old, new), kind, blamed, tensors, "sm100", name in WARNINGS, warps=4)
+
+
+RELAXED_SYNC = (
+    "mbarrier.arrive.relaxed.cluster.shared.b64 _, [smem+8]; "
+    "{ AGAIN: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 %p0, [smem+8], 0; @!%p0 bra AGAIN; }"
+)
+
+
+def test_between_its_own_fences_tensor_memory_changes_hands_by_a_relaxed_signal():
+    body = edit(edit(KERNEL, init(1), init(1, 128)), "bar.sync 1;", RELAXED_SYNC)
+    test_product(body)
+    for fenced in f"{BEFORE} {RELAXED_SYNC}", f"{RELAXED_SYNC} {AFTER}":
+        for device in devices("sm100"):
+            with pytest.raises(Hazard, match=r"(?s)write by a tcgen05\.st.*tcgen05\.mma"):
+                run(edit(body, fenced, RELAXED_SYNC), *tensors(), device=device, warps=4)
+    late_operand = edit(body, WAIT_ST, f"{WAIT_ST} {stage('t1', 5120, 512)} fence.proxy.async;")
+    assert_reported(late_operand, "unpublished", "FIRST", tensors, "sm100", warning=True, warps=4)
 
 
 def test_a_commit_covers_only_earlier_mmas():

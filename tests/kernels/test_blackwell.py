@@ -89,5 +89,5 @@ def test_every_pair_of_dims_fits_in_tensor_and_shared_memory():
                 shapes = single.Shapes(spec._replace(config=config))
                 assert max(shapes.dk_column + qk_dim, shapes.dv_column + v_dim) <= TENSOR_COLUMNS
                 streams = sum(each.size for each in shapes.buffers.values())
-                staged_dq = 2 * shapes.dq_stages * config.tile_q * 32
+                staged_dq = 2 * shapes.dq_stages * config.tile_q * single.DQ_PIECE
                 assert spec.chip.fits(streams + shapes.d_scores.size + staged_dq)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warploom.emulator.errors import Hazard, MemoryFault
-from warploom.emulator.order import FORMAL, Access, Agents
+from warploom.emulator.order import UNRESTRICTED, Access, Agents
 from warploom.emulator.shadow import GLOBAL_MEMORY, SHARED_MEMORY, Cells, Shadow
 from warploom.emulator.values import POISON, S64, U8, Array, DType
 
@@ -166,7 +166,7 @@ class Allocation(Block):
         return write or self.shadow is not None or self.written_by_previous_grid
 
     def note(self, rows: Array | slice, size: int, access: Access, write: bool) -> bool:
-        if self.written_by_previous_grid and not access.clock[FORMAL, self._agents.previous_grid.index]:
+        if self.written_by_previous_grid and not access.clock[UNRESTRICTED, self._agents.previous_grid.index]:
             message = "the previous grid writes this tensor, and no griddepcontrol.wait comes first"
             self._report(Hazard("race", message))
         if write and self.shadow is None:

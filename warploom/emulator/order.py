@@ -16,8 +16,10 @@ CAUSAL = 0  # came first under every schedule, if a warp's lanes stay together
 FORMAL = 1  # ordered by the memory model: release and acquire, lane by lane
 SHARED_PROXY = 2  # has passed a fence.proxy.async that covers shared memory
 GLOBAL_PROXY = 3  # the same for global memory
-TENSOR = 4  # has passed a tcgen05.fence::before_thread_sync
-_ROWS = 5
+UNRESTRICTED = 4  # as FORMAL, but not by way of a .sync_restrict fence. Global memory needs this.
+TENSOR = 5  # has passed a tcgen05.fence::before_thread_sync
+_ROWS = 6
+_FORMAL_ROWS = slice(FORMAL, UNRESTRICTED + 1, UNRESTRICTED - FORMAL)
 
 _EVERY_LANE, _LEADER = 0, 1
 
@@ -82,9 +84,16 @@ def join(clock: Array, other: Array | int) -> None:
 
 
 def causal_part(clock: Array) -> Array:
-    """What a relaxed signal carries: it comes after, but publishes nothing."""
+    """What a relaxed signal carries: it comes after, and publishes only what a tcgen05.fence has ordered."""
     part = np.zeros_like(clock)
-    part[CAUSAL] = clock[CAUSAL]
+    part[CAUSAL], part[TENSOR] = clock[CAUSAL], clock[TENSOR]
+    return part
+
+
+def _shared_part(clock: Array) -> Array:
+    """What a fence with .sync_restrict passes on."""
+    part = clock.copy()
+    part[GLOBAL_PROXY] = part[UNRESTRICTED] = 0
     return part
 
 
@@ -115,7 +124,7 @@ class WarpOrder:
         clocks, index = self._clocks, agent.index
         clocks[_EVERY_LANE, CAUSAL, index] = clocks[_LEADER, CAUSAL, index] = time
         if alone:
-            clocks[_LEADER, FORMAL, index] = time
+            clocks[_LEADER, _FORMAL_ROWS, index] = time
         return agent, time
 
     def access(self, site: Statement, lanes: Array, atomic: bool = False) -> Access:
@@ -126,7 +135,7 @@ class WarpOrder:
     def release(self, alone: bool) -> Array:
         clock = self._by_role[_LEADER].copy()
         if not alone:
-            clock[FORMAL, self.lanes.index] = self.lanes.time
+            clock[_FORMAL_ROWS, self.lanes.index] = self.lanes.time
             join(clock[TENSOR], self._fenced_by_lanes)
         return clock
 
@@ -148,13 +157,13 @@ class WarpOrder:
         self._clocks[:] = self.release(alone=False)
 
     def release_relaxed(self, alone: bool) -> Array:
-        clock = causal_part(self.clock(alone))
+        clock = causal_part(self.release(alone))
         if self._fenced_release is not None:
             join(clock, self._fenced_release)
         return clock
 
     def acquire_relaxed(self, clock: Array) -> None:
-        join(self._clocks[:, CAUSAL], clock[CAUSAL])
+        join(self._clocks, causal_part(clock))
         if self._relaxed_reads is None:
             self._relaxed_reads = self._agents.new_clock()
         join(self._relaxed_reads, clock)
@@ -163,10 +172,16 @@ class WarpOrder:
         """Make earlier relaxed reads acquire, and later relaxed writes release."""
         if self._relaxed_reads is not None:
             self.acquire(self._relaxed_reads, alone)
-        self.fence_release(alone)
-
-    def fence_release(self, alone: bool) -> None:
         self._fenced_release = self.release(alone)
+
+    def acquire_shared(self, alone: bool) -> None:
+        if self._relaxed_reads is not None:
+            self.acquire(_shared_part(self._relaxed_reads), alone)
+
+    def release_shared(self, alone: bool) -> None:
+        earlier, self._fenced_release = self._fenced_release, _shared_part(self.release(alone))
+        if earlier is not None:
+            join(self._fenced_release, earlier)
 
     def fence_proxy(self, row: int, alone: bool) -> None:
         clocks = self._clocks[int(alone) :]

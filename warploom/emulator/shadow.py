@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from warploom.emulator.errors import Hazard
-from warploom.emulator.order import CAUSAL, FORMAL, Access, Agent, Agents
+from warploom.emulator.order import CAUSAL, FORMAL, UNRESTRICTED, Access, Agent, Agents
 from warploom.emulator.values import Array, is_uniform
 
 SHARED_MEMORY, GLOBAL_MEMORY, TENSOR_MEMORY = "shared memory", "global memory", "tensor memory"
@@ -49,7 +49,7 @@ class Shadow:
         track_reads: bool = True,
     ) -> None:
         self._space, self._agents, self._report = space, agents, report
-        self._track_reads = track_reads
+        self._track_reads, self._order = track_reads, UNRESTRICTED if space == GLOBAL_MEMORY else FORMAL
         self._writes = _zeros(shape, np.int64)  # time, then agent
         self._writer_lanes = _zeros(shape, np.uint8)
         self._reads: dict[Agent, Array] = defaultdict(lambda: np.zeros(shape, np.int32))
@@ -91,7 +91,7 @@ class Shadow:
 
     def _check_writes(self, cells: Cells, access: Access, verb: str) -> bool:
         stamps = self._writes[cells]
-        known, fenced = access.clock[FORMAL], access.fenced
+        known, fenced = access.clock[self._order], access.fenced
         if is_uniform(stamps):
             time, writer = divmod(stamps.item(0), 1 << _AGENT_BITS)
             if time <= known.item(writer) and (fenced is None or time <= fenced.item(writer)):
@@ -116,7 +116,7 @@ class Shadow:
         return bool(commuting.any())
 
     def _check_reads(self, cells: Cells, access: Access) -> None:
-        known = access.clock[FORMAL]
+        known = access.clock[self._order]
         if self._space == TENSOR_MEMORY and access.fenced is not None:
             known = np.minimum(known, access.fenced)
         for reader, last in self._last_reads.items():
@@ -132,7 +132,7 @@ class Shadow:
             hazard = Hazard("mbarrier", f"{this} touches a live mbarrier, made by {other.describe(time)}")
         elif time > access.clock[CAUSAL, other.index]:
             hazard = Hazard("race", f"{this} is not ordered after {that}")
-        elif time > access.clock[FORMAL, other.index]:
+        elif time > access.clock[self._order, other.index]:
             message = f"{this} follows {that}, but no release, wait or bar.warp.sync orders them"
             hazard = Hazard("unpublished", message, warning=True)
         elif self._space == TENSOR_MEMORY:

@@ -73,9 +73,15 @@ def fence(instruction: Instruction) -> Operation:
 
 
 @decodes("fence.release.sync_restrict::shared::cta")
-def fence_own_shared_memory(instruction: Instruction) -> Operation:
+def release_shared_memory(instruction: Instruction) -> Operation:
     instruction.need("cluster")
-    return lambda warp: warp.order.fence_release(warp.alone)
+    return lambda warp: warp.order.release_shared(warp.alone)
+
+
+@decodes("fence.acquire.sync_restrict::shared::cluster")
+def acquire_shared_memory(instruction: Instruction) -> Operation:
+    instruction.need("cluster")
+    return lambda warp: warp.order.acquire_shared(warp.alone)
 
 
 def _publish_inits(warp: Warp) -> None:

@@ -97,7 +97,7 @@ def expect_bytes(instruction: Instruction) -> Operation:
 @decodes("mbarrier.try_wait", "mbarrier.test_wait")
 def wait(instruction: Instruction) -> Operation:
     instruction.need("parity")
-    instruction.take("acquire")
+    relaxed = instruction.take("acquire", "relaxed") == "relaxed"
     pointer, target, parities = _pointer(instruction, 1), instruction.slot(0, U32), instruction.slot(2, U32)
     if pointer.space == "shared::cluster":
         raise Unsupported("a wait on another CTA's mbarrier does not exist")
@@ -116,7 +116,10 @@ def wait(instruction: Instruction) -> Operation:
         warp.log(trace.Await((barrier, barrier.phase - 1)))
         warp.failed_polls.clear()
         barrier.note_wait(*warp.order.tick(warp.site), warp.order.clock(alone=True))
-        warp.order.acquire(barrier.completed, warp.alone)
+        if relaxed:
+            warp.order.acquire_relaxed(barrier.completed)
+        else:
+            warp.order.acquire(barrier.completed, warp.alone)
         return None
 
     return run

@@ -5,7 +5,7 @@ import numpy as np
 from warploom.emulator.decode import Instruction, aligned, decodes
 from warploom.emulator.errors import Hazard, IllegalInstruction, MemoryFault, Unsupported
 from warploom.emulator.instructions.addressing import Pointer
-from warploom.emulator.order import CAUSAL, FORMAL, Access
+from warploom.emulator.order import CAUSAL, FORMAL, Access, join
 from warploom.emulator.ptx import Statement
 from warploom.emulator.queues import Queue
 from warploom.emulator.tmem import ROWS, Region, split_address
@@ -26,6 +26,7 @@ def cta_group(instruction: Instruction) -> int:
 def tensor_access(warp: Warp, queue: Queue, time: int, ordered: tuple[Queue, ...]) -> Access:
     """An access of tensor memory. The hardware keeps it after the earlier ones of the `ordered` queues."""
     clock, visible = warp.order.clock(warp.alone).copy(), warp.order.tensor_visible.copy()
+    join(clock[FORMAL], visible)  # between the two tcgen05.fence, a relaxed signal is enough
     for each in ordered:
         clock[: FORMAL + 1, each.agent.index] = visible[each.agent.index] = each.agent.time
     return Access(queue.agent, time, clock, visible)

@@ -98,7 +98,8 @@ def _queue(warp: Warp) -> Queue:
 def _check_chain(warp: Warp, queue: Queue, key: tuple[int, int, int]) -> None:
     """Two MMAs are ordered on an accumulator only if its address and shape are the same."""
     accumulators = warp.units.setdefault(_OpenAccumulators, _OpenAccumulators())
-    finished = warp.order.clock(alone=True)[FORMAL, queue.agent.index]
+    order, index = warp.order, queue.agent.index
+    finished = max(order.clock(alone=True)[FORMAL, index], order.tensor_visible[index])
     for other, time in accumulators.items():
         if other != key and time > finished and other[0] < key[0] + key[1] and key[0] < other[0] + other[1]:
             message = f"this MMA overlaps the accumulator of {queue.agent.describe(time)}, of another shape"

@@ -24,11 +24,12 @@ def in_cta(pointer: cute.Pointer, rank: Int32) -> Int32:
     return compute("mapa.shared::cluster.u32 $0, $1, $2;", [Int32(pointer.toint()), Int32(rank)], Int32)
 
 
-def _arrive_at_leader(barrier: cute.Pointer) -> None:
-    """It releases only this CTA's shared memory. A whole release would wait for every global store."""
+def _arrive_at_leader(barrier: cute.Pointer, releases: bool = True) -> None:
+    """It releases at most this CTA's shared memory. A whole release would wait for every global store."""
     address = in_cta(barrier, LEADER)
     with cute.arch.elect_one():
-        cute.arch.inline_ptx("fence.release.sync_restrict::shared::cta.cluster;")
+        if releases:
+            cute.arch.inline_ptx("fence.release.sync_restrict::shared::cta.cluster;")
         cute.arch.inline_ptx(
             "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [{$r0}];", read_only_args=[address]
         )
@@ -40,7 +41,11 @@ class _ToLeader(Channel):
     crosses = True
 
     def arrive(self, barrier: cute.Pointer) -> None:
-        _arrive_at_leader(barrier)
+        _arrive_at_leader(barrier, releases=self.in_shared_memory)
+
+
+class _TensorToLeader(_ToLeader):
+    in_shared_memory = False
 
 
 class Relay(Record):
@@ -101,14 +106,16 @@ class Cluster(Record):
         self.rank = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()) if self.paired else LEADER
 
     def from_mmas(self, smem: Any, stages: int, consumer_warps: int, copies: int = 1) -> Channel:
-        """A channel that the MMAs fill, for so many warps in each CTA."""
-        return (_ToLeader if self.paired else Channel)(
+        """A channel in tensor memory that the MMAs fill, for so many warps in each CTA."""
+        return (_TensorToLeader if self.paired else Channel)(
             smem, stages, self.ctas * consumer_warps, copies=copies
         )
 
     def to_mmas(self, smem: Any, stages: int, producer_warps: int, copies: int = 1) -> Channel:
-        """A signal from so many warps in each CTA."""
-        return (_ToLeader if self.paired else Channel)(smem, stages, 0, self.ctas * producer_warps, copies)
+        """A signal about tensor memory, from so many warps in each CTA."""
+        return (_TensorToLeader if self.paired else Channel)(
+            smem, stages, 0, self.ctas * producer_warps, copies
+        )
 
     def split_rows(self, stream: Stream) -> Stream:
         """Each CTA of a pair loads its own rows of each tile."""
@@ -140,15 +147,16 @@ class Cluster(Record):
     def synchronise(self) -> None:
         """For every warp."""
         if self.paired:
-            self.meet()
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()
 
     @at_caller
     def meet(self) -> None:
-        """For every warp of a pair."""
+        """For every warp of a pair. It says only that both CTAs run, and orders no memory."""
         if self.paired:
-            cute.arch.cluster_arrive()
+            cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
 
     @cute.jit

@@ -7,8 +7,9 @@ from cutlass import Int32, Int64, cute
 
 from warploom.kernels.common.tracing import WARP_SIZE, Record, at_caller, select, variables
 
+# It is relaxed, because to acquire from another CTA a wait would flush L1.
 _CLUSTER_WAIT = """{ .reg .pred done;
-WAIT: mbarrier.try_wait.parity.acquire.cluster.shared.b64 done, [{$r0}], {$r1}, 10000000;
+WAIT: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 done, [{$r0}], {$r1}, 10000000;
 @!done bra.uni WAIT; }"""
 
 
@@ -34,6 +35,7 @@ class Channel(Record):
     """
 
     crosses = False  # whether arrivals come from another CTA
+    in_shared_memory = True  # or else the stages lie in tensor memory, which has fences of its own
 
     def __init__(
         self, smem: Any, stages: int, consumer_warps: int, producer_warps: int = 1, copies: int = 1
@@ -80,6 +82,8 @@ class Channel(Record):
     def _wait(self, barrier: cute.Pointer, parity: Int32) -> None:
         if self.crosses:
             cute.arch.inline_ptx(_CLUSTER_WAIT, read_only_args=[barrier.toint(), parity])
+            if self.in_shared_memory:
+                cute.arch.inline_ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
         else:
             cute.arch.mbarrier_wait(barrier, parity)
 

@@ -3,30 +3,127 @@
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
+from warploom.kernels.common.call import Scratch
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.gradients import FLOATS, QueryBlocks
 from warploom.kernels.common.precise import NoRowSums, RowSums
 from warploom.kernels.common.schedule import Scheduler
-from warploom.kernels.common.tracing import quotient
+from warploom.kernels.common.tracing import Record, at_caller, quotient, variables
 from warploom.kernels.spec import KernelSpec
 
 
 class PartialDq(Channel):
-    """A channel for what a key tile adds to a block's dQ. Each CTA of the tile sends that in `pieces`."""
+    """A channel for what a key tile adds to a block's dQ. Each CTA of the tile sends that in `pieces`.
+
+    A stage is busy for a whole trip to L2, so the reductions of several stages are in flight at once.
+    """
 
     def __init__(
         self, smem: Any, spec: KernelSpec, pieces: int, stages: int, producer_warps: int, rank: Int32 = 0
     ) -> None:
         super().__init__(smem, stages, consumer_warps=1, producer_warps=producer_warps)
-        self.spec, self.pieces, self.first_piece = spec, pieces, rank * pieces
+        self.spec, self.pieces, self._first_piece = spec, pieces, rank * pieces
         self.size = spec.config.tile_q * spec.qk_dim // (pieces * spec.config.ctas)
         self._buffer = smem.allocate_array(Float32, stages * self.size, byte_alignment=128)
+        self._oldest, self._in_flight = self.fork(), variables(Int32, 1, 0)
 
     @property
     def piece(self) -> cute.Pointer:
         return self._buffer + cute.assume(self.stage * self.size, divby=FLOATS)
+
+    @cute.jit
+    def add_to(self, sums: cute.Pointer) -> None:
+        """Start the reductions of one block. That leaves the producer a free stage."""
+        for piece in cutlass.range(self.pieces, unroll=1):
+            self.wait()
+            self._start(sums + (self._first_piece + piece) * self.size)
+            self.retire(self.stages - 1)
+
+    def _start(self, target: cute.Pointer) -> None:
+        with cute.arch.elect_one():
+            cute.arch.inline_ptx(
+                "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 "
+                f"[{{$r0}}], [{{$r1}}], {4 * self.size};",
+                read_only_args=[target.toint(), self.piece.toint()],
+            )
+            cute.arch.cp_async_bulk_commit_group()
+        self._in_flight[0] += 1
+        self.advance()
+
+    @cute.jit
+    def retire(self, pending: Constexpr, added: Constexpr = False) -> None:
+        """Free the stages of all but the newest `pending` pieces, once they are read, or even `added`."""
+        with cute.arch.elect_one():
+            cute.arch.cp_async_bulk_wait_group(pending, read=not added)
+        while self._in_flight[0] > pending:
+            self._oldest.release()
+            self._in_flight[0] -= 1
+
+
+class _AnyOrder(Record):
+    def enter(self, scratch: Scratch, at: tuple[Int32, Int32], order: Int32) -> None: ...
+    def leave(self, scratch: Scratch, at: tuple[Int32, Int32]) -> None: ...
+    def end_tile(self) -> None: ...
+
+    @at_caller
+    def end(self) -> None:
+        """Shared memory must outlive its readers."""
+        with cute.arch.elect_one():
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+class _FixedOrder(Record):
+    """A block's counter says how many CTAs have added to it, and so whose turn it is.
+
+    Reading a counter, a reduction, and admitting the next tile each take a trip to L2. So the warp reads the
+    next block's counter while a block is in flight. Where blocks are brief, it even starts the next block
+    before it admits anyone to this one. It never waits for a turn while another tile waits for it.
+    """
+
+    def __init__(self, partials: PartialDq) -> None:
+        self._partials, self._spec = partials, partials.spec
+        self._runs_ahead = self._spec.family == "blackwell" and partials.stages > partials.pieces
+        self._owed = variables(Int64, 1, 0)  # the address of the counter of the block in flight
+
+    @cute.jit
+    def enter(self, scratch: Scratch, at: tuple[Int32, Int32], order: Int32) -> None:
+        counter = _counter(scratch, at)
+        turn = self._turn(counter)
+        if not self._runs_ahead or turn != order:
+            self._admit(pending=0)
+        while turn != order:
+            turn = self._turn(counter)
+
+    def leave(self, scratch: Scratch, at: tuple[Int32, Int32]) -> None:
+        if self._runs_ahead:
+            self._admit(pending=self._partials.pieces)
+        if self._spec.corrects_dq:
+            cute.arch.sync_warp()  # every lane has added to the row sums
+        self._owed[0] = _counter(scratch, at).toint()
+
+    def end_tile(self) -> None:
+        self._admit(pending=0)
+
+    def end(self) -> None: ...
+
+    def _turn(self, counter: cute.Pointer) -> Int32:
+        return quotient(cute.arch.load(counter, Int32, sem="acquire", scope="gpu"), self._spec.config.ctas)
+
+    @cute.jit
+    def _admit(self, pending: Constexpr) -> None:
+        if self._owed[0] != 0:
+            self._partials.retire(pending, added=True)
+            with cute.arch.elect_one():
+                cute.arch.inline_ptx(
+                    "red.release.gpu.global.add.s32 [{$r0}], 1;", read_only_args=[self._owed[0]]
+                )
+        self._owed[0] = Int64(0)
+
+
+def _counter(scratch: Scratch, at: tuple[Int32, Int32]) -> cute.Pointer:
+    return scratch.dq_order[at[0], None].iterator + at[1]
 
 
 @cute.jit
@@ -34,55 +131,21 @@ def dq_reduce(
     partials: PartialDq, row_sums: RowSums | NoRowSums, tiles: Scheduler, blocks: QueryBlocks
 ) -> None:
     """The role of one warp."""
-    tile = tiles.next()
+    turns, tile = _FixedOrder(partials) if partials.spec.deterministic else _AnyOrder(), tiles.next()
     while tile.exists:
         walk, first = tiles.walk(tile), blocks.first(partials.spec, tile.sequence, tile.other_start)
         for head in cutlass.range(tile.other_head, tile.other_head + walk.heads, unroll=1):
             for step in cutlass.range(walk.count, unroll=1):
                 block = walk.block(step)
-                _add_block(partials, row_sums, blocks.scratch, (head, first + block), walk.dq_order(block))
+                turns.enter(blocks.scratch, (head, first + block), walk.dq_order(block))
+                _add_block(partials, row_sums, blocks.scratch, (head, first + block))
+                turns.leave(blocks.scratch, (head, first + block))
+        turns.end_tile()
         tile = tiles.next()
+    turns.end()
 
 
-def _add_block(
-    partials: PartialDq, row_sums: Any, scratch: Any, at: tuple[Int32, Int32], order: Int32
-) -> None:
-    spec, (head, block), totals = partials.spec, at, row_sums.take()
-    if spec.deterministic:
-        counter = scratch.dq_order[head, None].iterator + block
-        _wait_for_earlier_tiles(counter, order, spec.config.ctas)
-    if spec.corrects_dq:
-        row_sums.add(totals, scratch.row_sums[head, block, None].iterator)
-    for piece in range(partials.pieces):
-        offset = (partials.first_piece + piece) * partials.size
-        _add_piece(partials, scratch.dq_accum[head, block, None].iterator + offset)
-    if spec.deterministic:
-        if spec.corrects_dq:
-            cute.arch.sync_warp()
-        _admit_next_tile(counter)
-
-
-def _add_piece(partials: PartialDq, target: cute.Pointer) -> None:
-    partials.wait()
-    with cute.arch.elect_one():
-        cute.arch.inline_ptx(
-            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 "
-            f"[{{$r0}}], [{{$r1}}], {4 * partials.size};",
-            read_only_args=[target.toint(), partials.piece.toint()],
-        )
-        cute.arch.cp_async_bulk_commit_group()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-    partials.release()
-
-
-@cute.jit
-def _wait_for_earlier_tiles(counter: cute.Pointer, order: Int32, ctas: cutlass.Constexpr) -> None:
-    """Each CTA of a tile adds 1."""
-    while quotient(cute.arch.load(counter, Int32, sem="acquire", scope="gpu"), ctas) != order:
-        pass
-
-
-def _admit_next_tile(counter: cute.Pointer) -> None:
-    with cute.arch.elect_one():
-        cute.arch.cp_async_bulk_wait_group(0)
-        cute.arch.inline_ptx("red.release.gpu.global.add.s32 [{$r0}], 1;", read_only_args=[counter.toint()])
+def _add_block(partials: PartialDq, row_sums: Any, scratch: Scratch, at: tuple[Int32, Int32]) -> None:
+    if partials.spec.corrects_dq:
+        row_sums.add(row_sums.take(), scratch.row_sums[*at, None].iterator)
+    partials.add_to(scratch.dq_accum[*at, None].iterator)

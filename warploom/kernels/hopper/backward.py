@@ -54,6 +54,7 @@ _WARPGROUPS = 2
 _CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 _LOAD_WARP, _SCHEDULE_WARP, _REDUCE_WARP = 0, 1, 2
 _BOTH_GROUPS_BARRIER = 1
+_FREE_STATISTICS = 256  # in a stage: `Chip.fits` leaves room for so many
 
 
 class Shapes(Record):
@@ -77,6 +78,9 @@ class Shapes(Record):
         self.held_columns = 0 if crowded or self.dq_by_rows else 32
         rest = self.k.size + self.v.size + 2 * parts * self.scores.size + 2 * self.q.size // self.dq_pieces
         self.d_out_stages = stages if spec.chip.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
+        rest += stages * self.q.size + self.d_out_stages * self.d_out.size
+        rest += 2 * stages * max(spec.statistics * tile_q - _FREE_STATISTICS, 0)
+        self.dq_stages = 2 if spec.chip.fits(rest + 2 * self.q.size // self.dq_pieces) else 1
 
     def statistics_layout(self) -> cute.Layout:
         """(row, statistic). The four rows that a thread needs of each 16 lie together."""
@@ -118,7 +122,7 @@ class Pipeline(Record):
         self.staging = variables(Int32, 1, 0)
         statistics = cute.make_layout((spec.statistics * spec.config.tile_q, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
-        self.dq = PartialDq(smem, spec, shapes.dq_pieces, stages=1, producer_warps=warps)
+        self.dq = PartialDq(smem, spec, shapes.dq_pieces, shapes.dq_stages, producer_warps=warps)
         self.k, self.v, self.q, self.d_out = (
             Stream(smem, getattr(tensors, name), getattr(shapes, name), buffers[name], n, warps, spec.ragged)
             for name, n in depths.items()
@@ -280,10 +284,11 @@ class KeyGradients(Record):
         return dq
 
     def hand_over(self, dq: Fragment) -> None:
-        target = self.operands.dq
+        first, ring = self.operands.dq, self.pipe.dq
+        target = cute.make_tensor(first.iterator + cute.assume(ring.stage * ring.size, divby=4), first.layout)
         cute.autovec_copy(cute.make_tensor(dq.values.iterator, cute.make_layout(target.shape)), target)
         cute.arch.fence_view_async_shared()
-        self.pipe.dq.publish()
+        ring.publish()
 
     def epilogue(self) -> None:
         """dK and dV leave through the buffers of K and V."""

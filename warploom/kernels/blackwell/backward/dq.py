@@ -13,6 +13,8 @@ from warploom.kernels.common.dq_reduce import PartialDq
 from warploom.kernels.common.tracing import WARP_SIZE, Record, warp_index
 from warploom.kernels.spec import KernelSpec
 
+DQ_PIECE = 16  # columns in one reduction. Small pieces keep more of the staging buffer in flight.
+
 
 def stage_d_scores(stager: mma.Stager, chunks: Sequence[cute.Tensor]) -> None:
     for index, chunk in enumerate(chunks):
@@ -22,7 +24,7 @@ def stage_d_scores(stager: mma.Stager, chunks: Sequence[cute.Tensor]) -> None:
 
 class DqChannels(Record):
     def __init__(self, smem: Any, spec: KernelSpec, cluster: Cluster, stages: int) -> None:
-        self.staged = PartialDq(smem, spec, spec.qk_dim // CHUNK, stages, tmem.WARPS, cluster.rank)
+        self.staged = PartialDq(smem, spec, spec.qk_dim // DQ_PIECE, stages, tmem.WARPS, cluster.rank)
         self.made = cluster.from_mmas(smem, 1, tmem.WARPS)  # in tensor memory
 
     def initialise(self) -> None:

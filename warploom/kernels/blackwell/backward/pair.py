@@ -118,7 +118,7 @@ class Pipeline(Record):
         self.k, self.v, self.q, self.d_out = map(cluster.split_rows, (k, v, q, d_out))
         self.k_t, self.d_out_t, self.q_t = map(cluster.split_columns, (k_t, d_out_t, q_t))
         self.held, self.streamed = (k, v, k_t), (q, q_t, d_out, d_out_t)
-        self.dq, self.exchange = DqChannels(smem, spec, cluster, stages=2), Exchange(smem, d_scores, cluster)
+        self.dq, self.exchange = DqChannels(smem, spec, cluster, stages=4), Exchange(smem, d_scores, cluster)
         self.scores_read = cluster.to_mmas(smem, 1, roles.GRAD_WARPS)
         self.statistics = StagedStatistics(smem, spec, blocks)
         self.cta = Cta(smem, shapes.tiling, work, cluster, roles.DQ_WARPS)

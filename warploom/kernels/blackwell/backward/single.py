@@ -22,12 +22,12 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, stage_d_scores
+from warploom.kernels.blackwell.backward.dq import DQ_PIECE, Collector, DqChannels, stage_d_scores
 from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.kernels.blackwell.cluster import Cluster
-from warploom.kernels.blackwell.tmem import CHUNK, LANES
+from warploom.kernels.blackwell.tmem import LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.dq_reduce import dq_reduce
@@ -40,6 +40,8 @@ from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record
 from warploom.kernels.spec import KernelSpec
+
+_LEAST_DQ_ROOM = 12 * 1024  # that a second stage of dO must leave for pieces of dQ, in 16-bit elements
 
 
 class Sweep(NamedTuple):
@@ -54,9 +56,11 @@ class Shapes(Record):
         self.spec, self.tiling, (tile_q, _, stages, *_) = spec, Tiling.of(spec), spec.config
         k, v, q = Buffer(LANES, spec.qk_dim), Buffer(LANES, spec.v_dim), Buffer(tile_q, spec.qk_dim, stages)
         self.d_scores = TileShape(LANES, tile_q, 64)
-        self.dq_stages = 1 if spec.precise and spec.qk_dim + spec.v_dim >= 256 else 2  # for its statistics
-        rest = k.size + v.size + q.size + self.d_scores.size + 2 * self.dq_stages * tile_q * CHUNK
-        d_out_stages = stages if spec.chip.fits(rest + stages * tile_q * spec.v_dim) else 1
+        piece = 2 * tile_q * DQ_PIECE  # as much room as so many 16-bit elements
+        rest = k.size + v.size + q.size + self.d_scores.size + piece * spec.precise  # for its statistics
+        d_out_stages = stages if spec.chip.fits(rest + stages * tile_q * spec.v_dim + _LEAST_DQ_ROOM) else 1
+        rest += d_out_stages * tile_q * spec.v_dim
+        self.dq_stages = min((spec.chip.tile_bytes // 2 - rest) // piece, 2 * spec.qk_dim // DQ_PIECE)
         self.buffers = {"k": k, "v": v, "q": q, "d_out": Buffer(tile_q, spec.v_dim, d_out_stages)}
 
         room = TENSOR_COLUMNS - 2 * tile_q
