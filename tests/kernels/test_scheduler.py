@@ -15,8 +15,8 @@ from tests.tracing import ints
 from warploom.core.arguments import make_problem
 from warploom.core.sequences import locate
 from warploom.emulator import Device
+from warploom.kernels.common.order import order, section_heads
 from warploom.kernels.common.plan import Entry
-from warploom.kernels.common.schedule import order, section_heads
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.spec import PLAN_ENTRY_INTS
 
@@ -29,12 +29,16 @@ def test_each_tile_comes_once_and_the_longest_of_a_section_first(arch, kind):
     tiling = Tiling.of(CAUSAL.spec(kind, arch))
 
     @seeded
-    @given(st.integers(1, 9), st.integers(1, 12), st.integers(1, 15))
-    def holds(blocks, heads, section):
-        tiles = [order(tiling, index, blocks, heads, section) for index in range(blocks * heads)]
+    @given(st.integers(1, 9), st.integers(1, 12), st.integers(1, 15), st.integers(1, 20))
+    def holds(blocks, heads, section, clusters):
+        tiles = [order(tiling, index, blocks, heads, section, clusters) for index in range(blocks * heads)]
         assert sorted(tiles) == list(itertools.product(range(blocks), range(heads)))
         # A deterministic backward relies on this too: a key tile waits only for those claimed before it.
-        ranks = [(head // section, -block if kind == "forward" else block) for block, head in tiles]
+        last = max(heads - max(section, -(-2 * clusters // blocks)), 0)  # two waves, if there are so many
+        sections = [heads if head >= last else head // section for _, head in tiles]
+        ranks = list(
+            zip(sections, (-block if kind == "forward" else block for block, _ in tiles), strict=True)
+        )
         assert ranks == sorted(ranks)
 
     holds()
@@ -64,7 +68,7 @@ def test_the_order_of_very_many_tiles_fits_in_32_bits(arch, kind, blocks, heads,
     tiling = Tiling.of(NARROW.spec(kind, arch))
     section = section_heads(tiling, Narrow(other_length), Narrow(group))
     first, last = (
-        order(tiling, *map(Narrow, (index, blocks, heads, section))) for index in (0, blocks * heads - 1)
+        order(tiling, *map(Narrow, (index, blocks, heads, section, 132))) for index in (0, blocks * heads - 1)
     )
     assert {first[0], last[0]} == {0, blocks - 1}
     assert (first[1], last[1]) == (0, heads - 1)

@@ -9,7 +9,7 @@ from tests.dropin.inputs import normal
 from tests.serving.caches import FP8, Step, scatter
 from tests.tracing import Trace, assert_identical, capture, ints
 from warploom.compat import fa2, fa3, fa4
-from warploom.interface.splits import best_splits
+from warploom.core.splits import best_splits
 
 attend = warploom.flash_attn_with_kvcache
 Q, K, V = normal((2, 3, 4, 8), (2, 12, 2, 8), (2, 12, 2, 8))

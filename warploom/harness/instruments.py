@@ -38,9 +38,8 @@ def under_load(run: Callable[[], object], seconds: float, device: str) -> dict[s
         [smi, gpu, *query], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as tool:
         try:
-            select.select(
-                [tool.stdout], [], [], _START_SECONDS
-            )  # it is slow to start on a node with many GPUs
+            assert tool.stdout is not None
+            select.select([tool.stdout], [], [], _START_SECONDS)  # it starts slowly beside many GPUs
             end = time.monotonic() + _LOAD_SECONDS
             while time.monotonic() < end:
                 for _ in range(math.ceil(_BURST_SECONDS / seconds)):

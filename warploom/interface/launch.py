@@ -14,8 +14,8 @@ from torch import Tensor
 
 from warploom.core.layouts import allocate, batched, readable, writable
 from warploom.core.problem import Problem
+from warploom.core.splits import backward_splits, split_count
 from warploom.interface.dispatch import Route
-from warploom.interface.splits import split_count
 from warploom.kernels import abi
 from warploom.kernels.spec import ROW_STATE, KernelSpec
 
@@ -71,8 +71,9 @@ def backward(
     sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, q.device)
     (left, right), (residual, row_state) = _window(spec, problem), precision or (None, None)
     out, d_out = readable(_cast(out, q.dtype)), _cast(d_out, q.dtype)
+    splits = backward_splits(spec, problem, target.sm_count) if spec.revision else 1
     made = _Made(
-        problem, target.sm_count, left, right, 1, out, lse, residual, row_state,
+        problem, target.sm_count, left, right, splits, out, lse, residual, row_state,
         d_out, dq, dk, dv, d_lse, sink_terms,
     )  # fmt: skip
     target.function(spec)(*_layout(spec, q.device).arguments(made))
@@ -122,7 +123,8 @@ class _Layout:
         self._scratch: list[tuple[int, Callable[[KernelSpec, abi.Sizes], abi.Shape], torch.dtype]] = []
         sources = []
         for index, (name, kind, present, field, scratch, _) in enumerate(abi.arguments(spec)):
-            source = name if name in _Made.__annotations__ else f"problem.{field or name}"
+            source = field or name
+            source = source if source in _Made.__annotations__ else f"problem.{source}"
             sources.append(source if present(spec) and not scratch else "nothing")
             if not present(spec) or isinstance(kind, abi.Scalar):
                 continue

@@ -59,7 +59,7 @@ class Argument(NamedTuple):
     name: str
     type: Scalar | Operand | Array
     present: Condition = _always  # or else it is None
-    field: str = ""  # of the problem, if that has another name
+    field: str = ""  # where the host takes it from, if that has another name
     scratch: Callable[[KernelSpec, Sizes], Shape] | None = None  # its shape, if it is only allocated
     revision: int = 0
 
@@ -93,6 +93,11 @@ def _partial_out(spec: KernelSpec, sizes: Sizes) -> Shape:
 def _partial_lse(spec: KernelSpec, sizes: Sizes) -> Shape:
     batch, rows, heads = (1, *sizes.q)[-4:-1]
     return (sizes.splits, batch, heads, rows) if sizes.splits > 1 else (0,) * 4
+
+
+def _partial_dkv(spec: KernelSpec, sizes: Sizes) -> Shape:
+    *keys, dim = (1, *sizes.k)[-4:]
+    return (sizes.splits, *keys, dim + sizes.v_dim) if sizes.splits > 1 else (0,) * 5
 
 
 def _query_blocks(spec: KernelSpec, sizes: Sizes) -> Shape:
@@ -191,6 +196,8 @@ SIGNATURE = (
         Argument("dv", Operand(written=True)),
         Argument("d_lse", _BY_ROW),
         Argument("sink_terms", _BY_ROW),  # each row's part of its head's sink's gradient
+        Argument("dkv_splits", _INT, field="splits", revision=1),  # SMs that share a key tile's walk
+        Argument("partial_dkv", Array("float32", 5, align=16), scratch=_partial_dkv, revision=1),
     ),
     _group(
         "scratch",

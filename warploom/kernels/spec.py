@@ -15,6 +15,7 @@ FP8 = "float8_e4m3fn"
 # kernels that it was built with, and the host must know how to call them and what they get wrong.
 REVISION = 1
 PLAN_ENTRY_INTS = 8
+L2_BYTES = 32 * 2**20  # of an H100's 50 MB: the rest is for the tensors that pass through once
 CONVERTED_STAGES = 2  # buffers for an FP8 tile that must be rewritten for the MMAs
 # What a precise forward keeps for each row. The total is the keys' alone, without a sink.
 ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
@@ -138,9 +139,14 @@ class KernelSpec(NamedTuple):
         return 3 if self.precise else 2
 
     @property
+    def streamed_bytes(self) -> int:
+        """For each query of each head that a key tile visits: Q, dO and the fp32 sums of dQ."""
+        return 6 * self.qk_dim + 2 * self.v_dim
+
+    @property
     def static_schedule(self) -> bool:
-        """Whether all tiles cost the same, so that CTAs take them round robin and need no counter."""
-        return self.kind == "forward" and self.mask == "full" and not self.ragged
+        """Whether CTAs take the tiles round robin, with no counter, as some of an old bundle's do."""
+        return self.revision == 0 and self.kind == "forward" and self.mask == "full" and not self.ragged
 
 
 def most_blocks(rows: int, batch: int, tile: int) -> int:

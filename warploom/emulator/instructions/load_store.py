@@ -16,9 +16,15 @@ from warploom.emulator.warp import YIELD, Operation, Signal, Warp
 
 _SCOPES = ("cta", "cluster", "gpu", "sys")
 _CACHE_HINTS = ("nc", "ca", "cg", "cs", "wb", "L1::no_allocate", "L1::evict_last", "L2::128B", "L2::256B")
-_ATOMICS: dict[str, Callable[[Array, Array], Array]] = {
+
+
+def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
+_ATOMICS: dict[str, Callable[..., Array]] = {
     "add": np.add, "min": np.minimum, "max": np.maximum, "and": np.bitwise_and, "or": np.bitwise_or,
-    "exch": lambda _, new: new,
+    "exch": lambda _, new: new, "cas": _compare_and_swap,
 }  # fmt: skip
 
 
@@ -153,12 +159,14 @@ def atomic(instruction: Instruction) -> Operation:
     combine, dtype = instruction.choose(_ATOMICS), instruction.choose({**BITS, **INTEGERS, "f32": F32})
     returns = instruction.opcode == "atom"
     targets = instruction.slots(0, dtype) if returns else []
-    pointer, sources = Pointer(instruction, int(returns), space), instruction.slots(1 + returns, dtype)
-    size = dtype.itemsize * len(sources)
+    pointer = Pointer(instruction, int(returns), space)
+    sources = [instruction.slots(at, dtype) for at in range(1 + returns, len(instruction.operands))]
+    width = len(sources[0])
+    size = dtype.itemsize * width
 
     def run(warp: Warp) -> Signal:
         block, addresses = pointer.resolve(warp)
-        rows, table = block.rows(addresses, size), block.table(dtype, len(sources))
+        rows, table = block.rows(addresses, size), block.table(dtype, width)
         if returns:
             _acquire(warp, block, addresses, ordering in ("acquire", "acq_rel"))
         unordered = block.note(rows, size, warp.access(atomic=True), write=True)
@@ -166,11 +174,11 @@ def atomic(instruction: Instruction) -> Operation:
         _log(warp, block, addresses, size, write=not returns)
         if unordered and dtype is F32:
             warp.grid.note_unordered_sum()
-        operands = np.array([warp.active(slot, dtype) for slot in sources]).T
-        old = np.empty_like(operands)
+        operands = [np.array([warp.active(slot, dtype) for slot in slots]).T for slots in sources]
+        old = np.empty_like(operands[0])
         for lane, row in enumerate(rows.tolist()):
             old[lane] = table[row]
-            table[row] = combine(old[lane], operands[lane])
+            table[row] = combine(old[lane], *(each[lane] for each in operands))
         for slot, column in zip(targets, old.T.copy(), strict=False):
             warp.write_active(slot, column)
         if dtype is not F32:

@@ -10,7 +10,8 @@ import cutlass
 from cutlass import Int32, cute
 
 from warploom.kernels.common.channel import Channel, initialise_barriers
-from warploom.kernels.common.schedule import Scheduler, Work
+from warploom.kernels.common.order import Work
+from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tma import Place, Stream
 from warploom.kernels.common.tracing import Record, at_caller, compute, quotient
@@ -78,10 +79,15 @@ class _PairScheduler(Scheduler):
         return quotient(index, 2), quotient(count, 2)
 
     @cute.jit
-    def claim(self) -> Int32:
+    def open_counter(self) -> None:
+        if self._rank == LEADER:
+            Scheduler.open_counter(self)
+
+    @cute.jit
+    def claim(self, claims: Int32) -> Int32:
         index = Int32(0)
         if self._rank == LEADER:
-            index = Scheduler.claim(self)
+            index = Scheduler.claim(self, claims)
             self._send(index)
         else:
             self._mail.wait()

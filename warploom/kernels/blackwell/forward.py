@@ -38,9 +38,9 @@ from warploom.kernels.common.f32x2 import F32x2, both
 from warploom.kernels.common.inputs import Inputs, InputShapes, Sources
 from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.plan import launch_planner
 from warploom.kernels.common.precise import make_softmax
-from warploom.kernels.common.schedule import Work
 from warploom.kernels.common.scores import HeadChain
 from warploom.kernels.common.softmax import OnlineSoftmax
 from warploom.kernels.common.tile import Tile, Tiling
@@ -326,7 +326,7 @@ def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     shapes = Shapes(spec)
-    launch_planner(shapes.tiling, call, call.plan, stream)
+    launch_planner(call, {shapes.tiling: call.plan}, stream)
     work, outputs = Work.of(shapes.tiling, call, call.plan), Outputs.of(call, panel_shape(spec))
     forward(shapes, Sources.of(spec, call, shapes.inputs), outputs, work).launch(
         **work.launch_options(shapes.tiling, call.sm_count, shapes.warps * WARP_SIZE), stream=stream

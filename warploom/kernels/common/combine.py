@@ -26,6 +26,7 @@ _THREADS = 4 * WARP_SIZE
 @cute.kernel
 def combine(runs: Constexpr, parts: Serving, out: cute.Tensor, lse: cute.Tensor) -> None:
     """A thread has one run of columns. `runs` threads share a row, and each finds its splits' weights."""
+    cute.arch.griddepcontrol_wait()
     batch, heads, rows = lse.shape
     index = cute.arch.block_idx()[0] * (_THREADS // runs) + quotient(thread_index(), runs)
     column = (thread_index() & runs - 1) * _RUN
@@ -54,5 +55,5 @@ def combine_splits(spec: Constexpr[KernelSpec], call: Call, stream: CUstream) ->
         if call.serving.splits > 1:
             blocks = ceil_quotient(Int32(cute.size(call.lse)), _THREADS // runs)
             combine(runs, call.serving, call.out, call.lse).launch(
-                grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream
+                grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
             )

@@ -134,12 +134,11 @@ def dq_reduce(
     turns, tile = _FixedOrder(partials) if partials.spec.deterministic else _AnyOrder(), tiles.next()
     while tile.exists:
         walk, first = tiles.walk(tile), blocks.first(partials.spec, tile.sequence, tile.other_start)
-        for head in cutlass.range(tile.other_head, tile.other_head + walk.heads, unroll=1):
-            for step in cutlass.range(walk.count, unroll=1):
-                block = walk.block(step)
-                turns.enter(blocks.scratch, (head, first + block), walk.dq_order(block))
-                _add_block(partials, row_sums, blocks.scratch, (head, first + block))
-                turns.leave(blocks.scratch, (head, first + block))
+        for step in cutlass.range(walk.count, unroll=1):
+            head, block = walk.at(step)
+            turns.enter(blocks.scratch, (head, first + block), walk.dq_order(block))
+            _add_block(partials, row_sums, blocks.scratch, (head, first + block))
+            turns.leave(blocks.scratch, (head, first + block))
         turns.end_tile()
         tile = tiles.next()
     turns.end()

@@ -1,10 +1,11 @@
 """The forward's epilogue: from the softmax's sums to the rows of the output and the LSE."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.common.call import Call, Options, batch_entry, itemsize
 from warploom.kernels.common.fp8 import Descales
@@ -67,21 +68,32 @@ class ResultRow(Record):
 
     @cute.jit
     def store(self, values: cute.Tensor, first_column: Int32, run: cutlass.Constexpr) -> None:
-        """For serving. The values are runs of adjacent columns, which alternate with other lanes' runs."""
-        if self._exists:
-            if self._tile.splits == 1:
-                target = self._outputs.out[self._row, None, self._head, self._entry]
-                self._store_runs(values, target, first_column, run)
-            else:
-                at = self._tile.split, self._entry, self._row, self._head, None
-                self._store_runs(values, self._outputs.partial_out[at], first_column, run)
+        """Straight from the registers."""
+        store = partial(
+            store_row_if, self._exists, values, first_column=first_column, run=run, lanes=self._like.lanes
+        )
+        if self._tile.splits == 1:
+            store(self._outputs.out[self._row, None, self._head, self._entry])
+        else:
+            store(self._outputs.partial_out[self._tile.split, self._entry, self._row, self._head, None])
 
-    def _store_runs(self, values: cute.Tensor, target: cute.Tensor, first_column: Int32, run: int) -> None:
-        for first in range(0, cute.size(values), run):
+
+@cute.jit
+def store_row_if(
+    exists: cutlass.Boolean,
+    values: cute.Tensor,
+    row: cute.Tensor,
+    first_column: Int32,
+    run: Constexpr,
+    lanes: Constexpr,
+) -> None:
+    """The values are runs of adjacent columns, which alternate with those of the row's other `lanes`."""
+    if exists:
+        for first in cutlass.range_constexpr(0, cute.size(values), run):
             piece = cute.make_rmem_tensor(run, Float32)
-            for index in range(run):
+            for index in cutlass.range_constexpr(run):
                 piece[index] = values[first + index]
-            store_run(piece, target, first_column + first * self._like.lanes)
+            store_run(piece, row, first_column + first * lanes)
 
 
 def run_of(row: cute.Tensor, column: Int32, count: int) -> cute.Tensor:

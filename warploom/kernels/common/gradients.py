@@ -2,7 +2,9 @@
 
 prepare    for each query row, the LSE in base 2 and delta = dO . O - dLSE; clears the accumulator of dQ
 (main)     each key tile adds its partial dQ to the accumulator, through `dq_reduce`
-finish     scales and rounds the accumulator
+finish     scales and rounds the accumulator; adds up dK and dV if the main kernel's tiles were split
+
+Each may start while the one before it ends.
 """
 
 import math
@@ -23,6 +25,7 @@ from warploom.kernels.common.precise import split_with_sink
 from warploom.kernels.common.scores import LOG2_E, ScoreChain
 from warploom.kernels.common.softmax import sink_of
 from warploom.kernels.common.softmax_grad import DELTA, MAXIMUM, SHIFT
+from warploom.kernels.common.split_sum import split_sum_ctas, sum_splits
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import (
@@ -188,8 +191,10 @@ def _clear_accumulator(spec: KernelSpec, block: _QueryBlock, scratch: Scratch) -
 
 @cute.kernel
 def prepare(shapes: Constexpr, call: Call, per_entry: Int32) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
     spec, scratch, thread = shapes.spec, call.scratch, thread_index()
+    if cutlass.const_expr(spec.ragged):
+        cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
     block, tile_q = _QueryBlock(spec, call, per_entry), spec.config.tile_q
     if block.exists:
         rows = [first + quotient(thread, _ROW_LANES) for first in range(0, tile_q, _THREADS // _ROW_LANES)]
@@ -253,29 +258,41 @@ def _finish_block(shapes: Any, block: _QueryBlock, call: Call) -> None:
 
 
 @cute.kernel
-def finish(shapes: Constexpr, call: Call, per_entry: Int32) -> None:
-    block = _QueryBlock(shapes.spec, call, per_entry)
-    if block.exists:
-        _finish_block(shapes, block, call)
+def finish(shapes: Constexpr, call: Call, per_entry: Int32, dq_ctas: Int32) -> None:
+    cute.arch.griddepcontrol_wait()
+    if cute.arch.block_idx()[0] >= dq_ctas:
+        sum_splits(call.gradients, (cute.arch.block_idx()[0] - dq_ctas) * _THREADS + thread_index())
+    elif cutlass.const_expr(not shapes.spec.dq_apart):
+        block = _QueryBlock(shapes.spec, call, per_entry)
+        if block.exists:
+            _finish_block(shapes, block, call)
+
+
+@cute.jit
+def _launch_finish(shapes: Constexpr, call: Call, per_entry: Int32, dq_ctas: Int32, stream: CUstream) -> None:
+    ctas = dq_ctas + split_sum_ctas(call.gradients, _THREADS)
+    if ctas > 0:
+        finish(shapes, call, per_entry, dq_ctas).launch(
+            grid=[ctas, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=True
+        )
 
 
 @contextmanager
 def surround(shapes: Any, call: Call, stream: CUstream) -> Iterator[QueryBlocks]:
-    """Launch all but the main kernel, which may overlap `prepare`, and must wait for it.
+    """Launch all but the main kernel, which must wait for `prepare`.
 
     `shapes` has the spec, `statistics_layout` and, unless dQ is made apart, `accumulator_layout`.
     """
     spec, blocks = shapes.spec, QueryBlocks.of(shapes.spec, call)
-    launch_planner(Tiling.of(spec), call, call.key_plan, stream)
+    by_queries = Tiling(spec, True, spec.config.tile_q, spec.config.tile_k)
+    launch_planner(call, {Tiling.of(spec): call.key_plan, by_queries: call.query_plan}, stream)
     if spec.ragged:
-        launch_planner(
-            Tiling(spec, True, spec.config.tile_q, spec.config.tile_k), call, call.query_plan, stream
-        )
         count = quotient(cute.size(call.query_plan), PLAN_ENTRY_INTS) - 1
     else:
         count = call.batch * blocks.per_entry
-    shape = {"grid": [count * call.q.shape[2], 1, 1], "block": [_THREADS, 1, 1], "stream": stream}
-    prepare(shapes, call, blocks.per_entry).launch(**shape)
+    ctas = count * call.q.shape[2]
+    prepare(shapes, call, blocks.per_entry).launch(
+        grid=[ctas, 1, 1], block=[_THREADS, 1, 1], stream=stream, use_pdl=spec.ragged
+    )
     yield blocks
-    if not spec.dq_apart:
-        finish(shapes, call, blocks.per_entry).launch(**shape)
+    _launch_finish(shapes, call, blocks.per_entry, Int32(0) if spec.dq_apart else ctas, stream)

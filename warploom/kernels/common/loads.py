@@ -18,9 +18,10 @@ _PLACE_FIELDS = Place._fields.index("column")
 @cute.jit
 def load_forward(tiles: Scheduler, descales: Descales | None, q: Stream, k: Stream, v: Stream) -> None:
     """K runs one block ahead of V, as the MMAs do."""
-    tile = tiles.next()
+    tile = tiles.next(keep=True)
     while tile.exists:
         walk = tiles.walk(tile)
+        tiles.progress(0, walk.count)
         keys = walk.place(walk.block(0), tile.other_head)
         # K goes first: Q's one buffer is the last to come free.
         if walk.count > 0:
@@ -37,7 +38,8 @@ def load_forward(tiles: Scheduler, descales: Descales | None, q: Stream, k: Stre
             if step < walk.count:
                 k.load(keys)
             v.load(values)
-        tile = tiles.next()
+            tiles.progress(step, walk.count)
+        tile = tiles.next(keep=True)
 
 
 class Lagging(Record):
@@ -79,19 +81,20 @@ def load_backward(
     riders: StatisticsRiders | None = None,
 ) -> None:
     """A tile loads `held` once, and each sweep's streams for each block. Statistics ride on the first."""
-    tile = tiles.next()
+    tile = tiles.next(keep=True)
     while tile.exists:
         walk = tiles.walk(tile)
+        tiles.progress(0, len(sweeps) * walk.count)
         for index in cutlass.range_constexpr(len(held)):
             held[index].load(walk.tile_place())
         first = _first_block(riders, tiles, tile)
         for index in cutlass.range_constexpr(len(sweeps)):
-            for head in cutlass.range(tile.other_head, tile.other_head + walk.heads, unroll=1):
-                for step in cutlass.range(walk.count, unroll=1):
-                    block = walk.block(step)
-                    _load_each(sweeps[index], walk.place(block, head), _rider(riders, head, first + block))
+            for step in cutlass.range(walk.count, unroll=1):
+                head, block = walk.at(step)
+                _load_each(sweeps[index], walk.place(block, head), _rider(riders, head, first + block))
+                tiles.progress(index * walk.count + step + 1, len(sweeps) * walk.count)
             _catch_up(sweeps[index])
-        tile = tiles.next()
+        tile = tiles.next(keep=True)
 
 
 def _first_block(riders: StatisticsRiders | None, tiles: Scheduler, tile: Tile) -> Int32:

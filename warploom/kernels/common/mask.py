@@ -35,6 +35,10 @@ class Blocks(NamedTuple):
         low, high = (greatest(least(n, end), first) for n in (self.interior_first, self.interior_end))
         return type(self)(first, low, high, end)
 
+    def deal(self, heads: Integer, index: Integer, splits: Integer) -> Self:
+        """Number each head of each block, and deal those round `splits`. These are the rounds of one hand."""
+        return type(self)(*(quotient(bound * heads + splits - 1 - index, splits) for bound in self))
+
 
 class Band(NamedTuple):
     """Row i sees column j when `i + lower <= j <= i + upper`. None is no bound, and costs no code."""

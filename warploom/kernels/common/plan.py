@@ -4,9 +4,10 @@ The plan has an entry for each tile of a kernel's own side, so that finding one 
 Sequences whose other side is longest come first. Every row is in some tile: rows that no sequence uses must
 be written too.
 
-A plan is rows of 8 ints. Row 0 holds the counter of claimed tiles and the number of entries.
+A plan is rows of 8 ints. Row 0 holds the count of claimed tiles (`counter.py`) and the number of entries.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import cutlass
@@ -25,7 +26,6 @@ from warploom.kernels.common.tracing import (
     least,
     quotient,
     select,
-    thread_index,
     variables,
     warp_index,
 )
@@ -60,10 +60,6 @@ class Plan(Record):
     def __init__(self, ints: cute.Tensor) -> None:
         rows = quotient(cute.size(ints), PLAN_ENTRY_INTS)
         self._rows = cute.make_tensor(ints.iterator, cute.make_layout((PLAN_ENTRY_INTS, rows)))
-
-    @property
-    def counter(self) -> cute.Pointer:
-        return self._rows.iterator
 
     @property
     def entries(self) -> Int32:
@@ -200,29 +196,21 @@ class _Planner(Record):
 
 
 @cute.kernel
-def plan_blocks(own: Side, other: Side, batch: Int32, ints: cute.Tensor, tile: Constexpr) -> None:
+def plan_blocks(queries: Side, keys: Side, batch: Int32, plans: Any, tilings: Constexpr) -> None:
+    """A CTA for each plan."""
     cute.arch.griddepcontrol_launch_dependents()
-    _Planner(own, other, batch, Plan(ints), tile).run()
+    for index in cutlass.range_constexpr(len(tilings)):
+        own, other = tilings[index].own_first(queries, keys)
+        planner = _Planner(own, other, batch, Plan(plans[index]), tilings[index].tile_rows)
+        if cute.arch.block_idx()[0] == index:
+            planner.run()
 
 
-@cute.kernel
-def reset_counter(ints: cute.Tensor) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    if thread_index() == 0:
-        Plan(ints).reset(0)
-
-
-def launch_planner(tiling: Tiling, call: Call, ints: cute.Tensor | None, stream: CUstream) -> None:
-    """A dense batch needs no entries, only the counter, and a static schedule not even that."""
-    if tiling.is_static:
-        return
-    own, other = tiling.own_first(*_sides(call))
-    if own.offsets is None:
-        reset_counter(ints).launch(grid=[1, 1, 1], block=[WARP_SIZE, 1, 1], stream=stream)
-    else:
-        threads = _WARPS * WARP_SIZE
-        plan_blocks(own, other, call.batch, ints, tiling.tile_rows).launch(
-            grid=[1, 1, 1], block=[threads, 1, 1], stream=stream
+def launch_planner(call: Call, plans: Mapping[Tiling, cute.Tensor], stream: CUstream) -> None:
+    """A dense batch needs none."""
+    if call.q_offsets is not None:
+        plan_blocks(*_sides(call), call.batch, tuple(plans.values()), tuple(plans)).launch(
+            grid=[len(plans), 1, 1], block=[_WARPS * WARP_SIZE, 1, 1], stream=stream
         )
 
 

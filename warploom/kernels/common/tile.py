@@ -16,8 +16,8 @@ from warploom.kernels.spec import KernelSpec
 class Tiling(Record):
     def __init__(self, spec: KernelSpec, by_queries: bool, tile_rows: int, block_rows: int) -> None:
         self.spec, self.by_queries, self.tile_rows, self.block_rows = spec, by_queries, tile_rows, block_rows
-        # All tiles cost the same, so CTAs take them round robin and need no counter.
-        self.is_static = by_queries and spec.mask == "full" and not spec.ragged
+        self.is_dependent = spec.ragged or not by_queries  # on a planner, or on `prepare`
+        self.waits_for_others = spec.deterministic and not by_queries and not spec.dq_apart  # at dQ
 
     @staticmethod
     def of(spec: KernelSpec) -> "Tiling":
@@ -42,10 +42,9 @@ class Tile(NamedTuple):
     span: Int32
     other_start: Int32
     other_length: Int32
-    # Only a serving kernel reads the rest.
-    split: Int32 = 0  # which part of the keys it takes
+    split: Int32 = 0  # which part of the walk it takes
     splits: Int32 = 1
-    dropped: Int32 = 0  # keys past the end of the cache
+    dropped: Int32 = 0  # for serving: keys past the end of the cache
 
     @property
     def exists(self) -> Any:

@@ -1,8 +1,8 @@
 """Which blocks a tile visits, in what order, and which of them need a mask.
 
 Every role of a kernel follows the same walk, so none works out a block for itself. A role that only moves
-data needs `count`, `block` and `place`. The softmax needs `visit` and `mask`. The walks here follow a band.
-Another kind of mask is another class with these methods, chosen in `walk_of`.
+data needs `count`, `block` or `at`, and `place`. The softmax needs `visit` and `mask`.
+The walks here follow a band. Another kind of mask is another class with these methods, chosen in `walk_of`.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from cutlass import Constexpr, Int32, cute
 
 from warploom.kernels.common.call import Options
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.mask import Band, apply_mask, seen_columns
+from warploom.kernels.common.mask import Band, Blocks, apply_mask, seen_columns
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Place
 from warploom.kernels.common.tracing import Record, greatest, quotient, select
@@ -27,8 +27,12 @@ class _BandWalk(Record):
         self.band = band if tiling.by_queries else band.transposed()  # the own side is its rows
         # A spare key scores 0, and its weight would reach dQ. A spare query's results are only dropped.
         blocks = self.band.blocks(tile.first_row, tiling.tile_rows, tiling.block_rows, not tiling.by_queries)
-        self.blocks = blocks.split(tile.split, tile.splits) if spec.serving else blocks
+        self.blocks = self._share(blocks)
         self.count = self.blocks.count
+
+    def _share(self, blocks: Blocks) -> Blocks:
+        """This split's."""
+        return blocks.split(self.tile.split, self.tile.splits) if self.tiling.spec.serving else blocks
 
     def first_column(self, block: Int32) -> Int32:
         return block * self.tiling.block_rows
@@ -68,18 +72,29 @@ class ForwardWalk(_BandWalk):
 
 
 class BackwardWalk(_BandWalk):
-    """Downwards, once for each of `heads`. So a key tile runs just behind the one before it at dQ."""
+    """Downwards, with a step for each of `heads` at each block. So a key tile runs just behind the one before
+    it at dQ, however much longer that one is.
+
+    The steps are dealt round the splits, so all key tiles give a block's head to the same split.
+    """
 
     def __init__(self, tiling: Tiling, options: Options, tile: Tile, heads: Int32) -> None:
+        self._heads, self._first_head = heads, tile.other_head
+        self._split: Int32 = 0 if tiling.by_queries else tile.split
+        self._splits: Int32 = 1 if tiling.by_queries else tile.splits
         super().__init__(tiling, options, tile)
-        self.heads, self._first_query_head = heads, tile.head if tiling.by_queries else tile.other_head
 
-    @property
-    def steps(self) -> Int32:
-        return self.count * self.heads
+    def _share(self, blocks: Blocks) -> Blocks:
+        return blocks.deal(self._heads, self._split, self._splits)
 
-    def block(self, step: Int32) -> Int32:
-        return self.blocks.end - 1 - step
+    def at(self, step: Int32) -> tuple[Int32, Int32]:
+        """The other side's head and block."""
+        return self._dealt_in(self.blocks.end - 1 - step)
+
+    def _dealt_in(self, round_: Int32) -> tuple[Int32, Int32]:
+        number = round_ * self._splits + self._split
+        block = quotient(number, self._heads)
+        return self._first_head + number - block * self._heads, block
 
     def dq_order(self, block: Int32) -> Int32:
         """How many of the key tiles that see this query block add to its dQ before this one."""
@@ -89,16 +104,19 @@ class BackwardWalk(_BandWalk):
     @cute.jit
     def visit(self, begin_head: Constexpr, step: Constexpr) -> None:
         """Call `step(begin_head(query head), block, masked)` for each block. `masked` is a constant."""
-        blocks, first_head = self.blocks, self._first_query_head
-        # For each head: the upper edge and the interior, then the lower edge. So the masked loop exists once.
-        for half in cutlass.range(2 * self.heads, unroll=1):
-            head, upper = begin_head(first_head + quotient(half, 2)), half & 1 == 0
-            top = select(upper, blocks.end, blocks.interior_first)
-            bottom = select(upper, blocks.interior_end, blocks.first)
+        blocks = self.blocks
+        # The upper edge and the interior, then the lower edge. So the masked loop exists once.
+        for half in cutlass.range(2, unroll=1):
+            top = select(half == 0, blocks.end, blocks.interior_first)
+            bottom = select(half == 0, blocks.interior_end, blocks.first)
             for index in cutlass.range(top - bottom, unroll=1):
-                step(head, top - 1 - index, True)
-            for index in cutlass.range(select(upper, bottom - blocks.interior_first, 0), unroll=1):
-                step(head, bottom - 1 - index, False)
+                self._take(begin_head, step, top - 1 - index, True)
+            for index in cutlass.range(select(half == 0, bottom - blocks.interior_first, 0), unroll=1):
+                self._take(begin_head, step, bottom - 1 - index, False)
+
+    def _take(self, begin_head: Any, step: Any, round_: Int32, masked: bool) -> None:
+        head, block = self._dealt_in(round_)
+        step(begin_head(self.tile.head if self.tiling.by_queries else head), block, masked)
 
 
 def _at_least(count: Int32, skip: int) -> Int32:

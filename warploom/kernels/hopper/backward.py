@@ -6,7 +6,7 @@
     softmax_grad (consumer)  8       tiles, k, v, q, dO     partial dQ; dK and dV (TMA)
     dq_reduce                1       tiles, partial dQ      the accumulator of dQ (bulk reduction)
 
-A tile is a block of keys of one key head. It visits the query blocks that see it, for each query head of
+A tile is a block of keys of one key head. It visits the query blocks that see it, with each query head of
 its group, so dK and dV are summed in registers. Scores are transposed, with keys as rows:
 
     S = K Q'      P = exp(S - LSE)       dV += P dO
@@ -19,6 +19,7 @@ no room for that. Then the two *share* 64 keys: each scores half of the queries,
 from functools import partial
 from typing import NamedTuple
 
+import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
@@ -27,15 +28,17 @@ from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.channel import NamedBarrier, initialise_together
 from warploom.kernels.common.dq_reduce import PartialDq, dq_reduce
-from warploom.kernels.common.epilogue import clear_if
+from warploom.kernels.common.epilogue import clear_if, store_row_if
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.gradients import QueryBlocks, map_operands, surround
 from warploom.kernels.common.loads import StatisticsRiders, load_backward
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.precise import make_row_sums
-from warploom.kernels.common.schedule import Scheduler, Work
+from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.scores import HeadChain, ScoreChain, operations
 from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
+from warploom.kernels.common.split_sum import Partial
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import (
@@ -101,6 +104,8 @@ class Tensors(NamedTuple):
     d_out: Mapped
     dk: Mapped
     dv: Mapped
+    partial_dk: Partial
+    partial_dv: Partial
 
 
 class Pipeline(Record):
@@ -290,10 +295,39 @@ class KeyGradients(Record):
         cute.arch.fence_view_async_shared()
         ring.publish()
 
+    @cute.jit
     def epilogue(self) -> None:
+        self.dk.values.store(self.dk.values.load() * self.pipe.options.scale)
+        if cutlass.const_expr(self.pipe.spec.ragged):
+            self.clear_unused_keys()
+        if self.tile.splits > 1:
+            self.store_partial()
+        else:
+            self.store_whole()
+
+    def clear_unused_keys(self) -> None:
+        for gradient in self.dv, self.dk:
+            for index, offset in enumerate(gradient.row_offsets):
+                key = self.tile.first_row + gradient.first_row + offset
+                clear_if(key >= self.tile.length, gradient.row(index))
+
+    def store_partial(self) -> None:
+        """In fp32, straight from the registers."""
+        pipe = self.pipe
+        pipe.k.release(after_loads=True)
+        pipe.v.release()
+        for gradient, target in (self.dv, pipe.tensors.partial_dv), (self.dk, pipe.tensors.partial_dk):
+            first_column = self.column_part * gradient.width * gradient.lanes + gradient.first_column
+            for index, offset in enumerate(gradient.row_offsets):
+                place = self.tile.result_place(gradient.first_row + offset)
+                row = target.row(self.tile.split, place)
+                store_row_if(
+                    place.rows > 0, gradient.row(index), row, first_column, gradient.run, gradient.lanes
+                )
+
+    def store_whole(self) -> None:
         """dK and dV leave through the buffers of K and V."""
         pipe = self.pipe
-        self.dk.values.store(self.dk.values.load() * pipe.options.scale)
         self.both_groups.wait()  # every MMA has read K and V
         slab = (warp_index() & mma.WARPS - 1) + self.key_part * mma.WARPS
         place = self.tile.result_place(slab * mma.WARP_ROWS)
@@ -301,10 +335,6 @@ class KeyGradients(Record):
             (self.dv, pipe.v, pipe.tensors.dv),
             (self.dk, pipe.k, pipe.tensors.dk),
         ):
-            for index, offset in enumerate(gradient.row_offsets if pipe.spec.ragged else ()):
-                clear_if(
-                    self.tile.first_row + gradient.first_row + offset >= self.tile.length, gradient.row(index)
-                )
             columns = stream.shape.columns // pipe.shapes.parts
             stager = mma.Stager(
                 stream.buffer, stream.shape, self.key_part * mma.ROWS, self.column_part * columns
@@ -358,7 +388,7 @@ def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
         Mapped.of(gradient, shape._replace(rows=mma.WARP_ROWS), store=True)
         for gradient, shape in ((call.gradients.dk, shapes.k), (call.gradients.dv, shapes.v))
     )
-    tensors = Tensors(*loads, *stores)
+    tensors = Tensors._make((*loads, *stores, *Partial.of(call.gradients)))
     with surround(shapes, call, stream) as blocks:
         backward(shapes, tensors, blocks, work).launch(
             **work.launch_options(shapes.tiling, call.sm_count, threads), stream=stream

@@ -25,9 +25,10 @@ from warploom.kernels.common.epilogue import Outputs, ResultRow, clear_if
 from warploom.kernels.common.inputs import Inputs, InputShapes, Sources
 from warploom.kernels.common.loads import load_forward
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.plan import launch_planner
 from warploom.kernels.common.precise import make_softmax
-from warploom.kernels.common.schedule import Scheduler, Work
+from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import Record, at_caller, pin, quotient, select, warp_index
@@ -220,7 +221,7 @@ def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     shapes = Shapes(spec)
-    launch_planner(shapes.tiling, call, call.plan, stream)
+    launch_planner(call, {shapes.tiling: call.plan}, stream)
     work, threads = Work.of(shapes.tiling, call, call.plan), (shapes.warpgroups + 1) * mma.THREADS
     outputs = Outputs.of(call, shapes.out._replace(rows=mma.WARP_ROWS))
     forward(shapes, Sources.of(spec, call, shapes.inputs), outputs, work).launch(

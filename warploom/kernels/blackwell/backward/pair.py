@@ -21,7 +21,7 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
 from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, stage_d_scores
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.cluster import LEADER, Cluster, Relay, in_cta
 from warploom.kernels.blackwell.tmem import LANES
@@ -32,8 +32,8 @@ from warploom.kernels.common.dq_reduce import dq_reduce
 from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import Lagging, load_backward
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.precise import NoRowSums
-from warploom.kernels.common.schedule import Work
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, select, warp_index
@@ -186,7 +186,7 @@ class MmaWarp(Record):
 
 
 class SoftmaxGrad(Record):
-    def __init__(self, pipe: Pipeline, dk: cute.Tensor, dv: cute.Tensor, group: Int32) -> None:
+    def __init__(self, pipe: Pipeline, dk: Target, dv: Target, group: Int32) -> None:
         self.pipe, self.cta, self.half = pipe, pipe.cta, Half(pipe.cta, group, pipe.statistics.read)
         self.stager = mma.Stager(pipe.exchange.buffer, _D_SCORES, pipe.exchange.first_row(group))
         self.gradients = (dv, _DV_COLUMN, _DIM, Float32(1)), (dk, _DK_COLUMN, _DIM, self.cta.options.scale)
@@ -226,7 +226,7 @@ def collect_dq(pipe: Pipeline) -> None:
     tiles, relays = pipe.cta.tiles, (pipe.cta.cluster.rank != LEADER) & (warp_index() == tmem.WARPS)
     collector, tile = Collector(pipe.cta, pipe.dq, _DQ_COLUMN, _DIM // 2), tiles.next()
     while tile.exists:
-        for _ in cutlass.range(tiles.walk(tile).steps, unroll=1):
+        for _ in cutlass.range(tiles.walk(tile).count, unroll=1):
             if relays:
                 Relay(pipe.exchange).load()
             collector.collect()
@@ -234,9 +234,7 @@ def collect_dq(pipe: Pipeline) -> None:
 
 
 @cute.kernel
-def backward(
-    shapes: Constexpr, maps: Any, dk: cute.Tensor, dv: cute.Tensor, blocks: QueryBlocks, work: Work
-) -> None:
+def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: QueryBlocks, work: Work) -> None:
     pipe = Pipeline(shapes, maps, blocks, work)
     Roles(
         load=partial(load, pipe),

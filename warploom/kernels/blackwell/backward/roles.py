@@ -25,7 +25,8 @@ from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.gradients import map_operands, surround
 from warploom.kernels.common.operand import Operand
-from warploom.kernels.common.schedule import Work
+from warploom.kernels.common.order import Work
+from warploom.kernels.common.split_sum import Partial
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
@@ -54,6 +55,13 @@ class Buffer(NamedTuple):
     @property
     def size(self) -> int:
         return self.stages * self.shape.size
+
+
+class Target(NamedTuple):
+    """Where a gradient goes."""
+
+    whole: cute.Tensor
+    partial: Partial | None = None  # if its tiles can be split
 
 
 def make_streams(
@@ -98,7 +106,7 @@ class Cta(Record):
             for index in cutlass.range_constexpr(len(held)):
                 held[index].wait()
             for index in cutlass.range_constexpr(len(sweeps)):
-                self._sweep(issuer, sweeps[index], self.tiles.walk(tile).steps)
+                self._sweep(issuer, sweeps[index], self.tiles.walk(tile).count)
             for index in cutlass.range_constexpr(len(held)):
                 mma.release(held[index])
             tile = self.tiles.next()
@@ -191,8 +199,9 @@ def launch_by_keys(
     """For a kernel whose tiles are keys, with the small kernels that go before and after it."""
     work = Work.of(shapes.tiling, call, call.key_plan)
     maps = map_operands(shapes.spec, call, {name: each.shape for name, each in buffers.items()})
+    targets = map(Target, (call.gradients.dk, call.gradients.dv), Partial.of(call.gradients))
     with surround(shapes, call, stream) as blocks:
-        kernel(shapes, maps, call.gradients.dk, call.gradients.dv, blocks, work).launch(
+        kernel(shapes, maps, *targets, blocks, work).launch(
             **work.launch_options(shapes.tiling, call.sm_count, THREADS), stream=stream
         )
 

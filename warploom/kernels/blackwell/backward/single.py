@@ -23,7 +23,7 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
 from warploom.kernels.blackwell.backward.dq import DQ_PIECE, Collector, DqChannels, stage_d_scores
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.kernels.blackwell.cluster import Cluster
@@ -34,8 +34,8 @@ from warploom.kernels.common.dq_reduce import dq_reduce
 from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.operand import Operand
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.precise import make_row_sums
-from warploom.kernels.common.schedule import Work
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record
@@ -170,7 +170,7 @@ class MmaWarp(Record):
 
 
 class SoftmaxGrad(Record):
-    def __init__(self, pipe: Pipeline, dk: cute.Tensor, dv: cute.Tensor, group: Int32) -> None:
+    def __init__(self, pipe: Pipeline, dk: Target, dv: Target, group: Int32) -> None:
         self.pipe, self.cta, self.half = pipe, pipe.cta, Half(pipe.cta, group, pipe.statistics.read)
         self.stager = mma.Stager(pipe.staged_d_scores, pipe.shapes.d_scores, 0, self.half.first_column)
         self.dk = dk, pipe.shapes.dk_column, self.cta.spec.qk_dim, self.cta.options.scale
@@ -212,15 +212,13 @@ def collect_dq(pipe: Pipeline) -> None:
     shapes, tiles = pipe.shapes, pipe.cta.tiles
     collector, tile = Collector(pipe.cta, pipe.dq, shapes.dq_column, shapes.dq_width), tiles.next()
     while tile.exists:
-        for _ in cutlass.range(tiles.walk(tile).steps * (shapes.spec.qk_dim // shapes.dq_width), unroll=1):
+        for _ in cutlass.range(tiles.walk(tile).count * (shapes.spec.qk_dim // shapes.dq_width), unroll=1):
             collector.collect()
         tile = tiles.next()
 
 
 @cute.kernel
-def backward(
-    shapes: Constexpr, maps: Any, dk: cute.Tensor, dv: cute.Tensor, blocks: QueryBlocks, work: Work
-) -> None:
+def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: QueryBlocks, work: Work) -> None:
     pipe = Pipeline(shapes, maps, blocks, work)
     Roles(
         load=partial(load, pipe),

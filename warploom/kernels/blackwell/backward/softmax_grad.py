@@ -8,17 +8,18 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.blackwell import tmem
-from warploom.kernels.blackwell.backward.roles import GRAD_WARPS, GROUPS, Cta
+from warploom.kernels.blackwell.backward.roles import GRAD_WARPS, GROUPS, Cta, Target
 from warploom.kernels.blackwell.tmem import CHUNK
 from warploom.kernels.common.call import VECTOR, batch_entry, element_type
-from warploom.kernels.common.epilogue import clear_if
+from warploom.kernels.common.epilogue import clear_if, store_run
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import StatisticsRiders
 from warploom.kernels.common.scores import Derivative, HeadChain, ScoreChain
 from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
+from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Riders
-from warploom.kernels.common.tracing import Record, pin, quotient
+from warploom.kernels.common.tracing import Record, pin
 from warploom.kernels.common.walk import BackwardWalk
 from warploom.kernels.spec import KernelSpec
 
@@ -121,29 +122,38 @@ class Half(Record):
         tmem.store(self._dp + index * CHUNK // 2, rounded)
         return rounded
 
-    def store_gradients(self, walk: BackwardWalk, *gradients: tuple[cute.Tensor, int, int, Float32]) -> None:
-        """The epilogue. Each is a tensor, its first column and width in tensor memory, and its scale."""
+    def store_gradients(self, walk: BackwardWalk, *gradients: tuple[Target, int, int, Float32]) -> None:
+        """The epilogue. Each is a target, its first column and width in tensor memory, and its scale."""
         tile, row = walk.tile, self.cta.first_row + tmem.own_lane()
         unused = (walk.count == 0) | (tile.first_row + row >= tile.length)
         tmem.wait(self.cta.gradients)
-        for gradient in gradients:
-            self._store(tile.result_place(row), unused, *gradient)
+        for target, *source in gradients:
+            self._store_to(
+                target, tile, partial(self._store, tile.result_place(row).rows > 0, unused, *source), row
+            )
         tmem.finish_loads()
         tmem.release(self.cta.gradients)
 
     @cute.jit
+    def _store_to(self, target: Target, tile: Tile, store: Constexpr, row: Int32) -> None:
+        place, whole = tile.result_place(row), target.whole
+        if cutlass.const_expr(target.partial is not None):
+            if tile.splits > 1:
+                store(target.partial.row(tile.split, place))
+        if tile.splits == 1:
+            store(whole[place.row, None, place.head, batch_entry(whole.shape[3], place.sequence)])
+
+    @cute.jit
     def _store(
-        self, place: Any, unused: Any, target: cute.Tensor, column: Constexpr, dim: Constexpr, scale: Float32
+        self, exists: Any, unused: Any, column: Constexpr, dim: Constexpr, scale: Float32, row: cute.Tensor
     ) -> None:
         """Straight from the registers, so that the tile's buffers are free for the next."""
-        row = target[place.row, None, place.head, batch_entry(target.shape[3], place.sequence)]
         for first in cutlass.range(self.group * CHUNK, dim, GROUPS * CHUNK, unroll=1):
             gradient = tmem.row(CHUNK)
             tmem.start_load(self.lanes + column + first, gradient)
             gradient.values.store(gradient.values.load() * scale)
             clear_if(unused, gradient.values)
-            vectors = cute.zipped_divide(gradient.rounded(target.element_type), cute.make_layout(VECTOR))
-            for vector in cutlass.range_constexpr(CHUNK // VECTOR):
-                if (place.rows > 0) & (first + vector * VECTOR < target.shape[1]):
-                    far = cute.local_tile(row, (VECTOR,), (quotient(first, VECTOR) + vector,))
-                    cute.autovec_copy(vectors[None, vector], far)
+            if exists:
+                for vector in cutlass.range_constexpr(CHUNK // VECTOR):
+                    store_run(tmem.chunk(gradient.values, vector, VECTOR), row, first + vector * VECTOR)
+            cute.arch.sync_warp()  # the next load needs all lanes

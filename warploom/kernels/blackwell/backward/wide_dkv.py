@@ -20,14 +20,14 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles, wide_dq
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.cluster import Cluster, Relay
 from warploom.kernels.blackwell.tmem import LANES
 from warploom.kernels.common.call import Call
 from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import Lagging, load_backward
-from warploom.kernels.common.schedule import Work
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream
 from warploom.kernels.common.tracing import Record
@@ -118,7 +118,7 @@ class MmaWarp(Record):
 
 
 class SoftmaxGrad(Record):
-    def __init__(self, pipe: Pipeline, dk: cute.Tensor, dv: cute.Tensor, group: Int32) -> None:
+    def __init__(self, pipe: Pipeline, dk: Target, dv: Target, group: Int32) -> None:
         self.pipe, self.cta, self.half = pipe, pipe.cta, Half(pipe.cta, group, pipe.statistics.read)
         self.dk, self.dv = dk, dv
 
@@ -150,9 +150,7 @@ class SoftmaxGrad(Record):
 
 
 @cute.kernel
-def backward(
-    shapes: Constexpr, maps: Any, dk: cute.Tensor, dv: cute.Tensor, blocks: QueryBlocks, work: Work
-) -> None:
+def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: QueryBlocks, work: Work) -> None:
     pipe = Pipeline(shapes, maps, blocks, work)
     Roles(
         load=partial(load, pipe),

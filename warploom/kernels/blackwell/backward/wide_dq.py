@@ -18,15 +18,15 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Half, statistics_layout
 from warploom.kernels.blackwell.cluster import Cluster, Relay
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common.call import Call
 from warploom.kernels.common.gradients import QueryBlocks, block_of, map_operands
 from warploom.kernels.common.loads import Lagging, load_backward
+from warploom.kernels.common.order import Work
 from warploom.kernels.common.plan import launch_planner
-from warploom.kernels.common.schedule import Work
 from warploom.kernels.common.softmax_grad import DELTA, SHIFT
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream
@@ -101,7 +101,7 @@ class SoftmaxGrad(Record):
         walk = self.cta.tiles.walk(tile)
         self.fetch_statistics(tile)
         self.half.visit(walk, self.half.make_d_scores)
-        self.half.store_gradients(walk, (self.dq, _DQ_COLUMN, _DIM, self.cta.options.scale))
+        self.half.store_gradients(walk, (Target(self.dq), _DQ_COLUMN, _DIM, self.cta.options.scale))
 
     @cute.jit
     def fetch_statistics(self, tile: Tile) -> None:
@@ -126,10 +126,8 @@ def backward_dq(tiling: Constexpr, maps: Any, dq: cute.Tensor, blocks: QueryBloc
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     tiling = Tiling(spec, by_queries=True, tile_rows=2 * LANES, block_rows=_KEYS)
-    plan = (
-        None if tiling.is_static else call.query_plan if spec.ragged else call.key_plan
-    )  # both are free now
-    launch_planner(tiling, call, plan, stream)
+    plan = call.query_plan if spec.ragged else call.key_plan  # both are free now
+    launch_planner(call, {tiling: plan}, stream)
     work, maps = (
         Work.of(tiling, call, plan),
         map_operands(spec, call, {x: y.shape for x, y in BUFFERS.items()}),
