@@ -75,7 +75,7 @@ def test_sm103(variant):
 def test_every_pair_of_dims_fits_in_tensor_and_shared_memory():
     """The backward's pairs have one shape each, which other tests run."""
     from warploom.kernels.blackwell import forward
-    from warploom.kernels.blackwell.backward import single
+    from warploom.kernels.blackwell.backward import dq, single
 
     for kind in "forward", "backward":
         dims = {tuning.padded_dim(kind, dim) for dim in range(8, 257, 8)}
@@ -89,5 +89,5 @@ def test_every_pair_of_dims_fits_in_tensor_and_shared_memory():
                 shapes = single.Shapes(spec._replace(config=config))
                 assert max(shapes.dk_column + qk_dim, shapes.dv_column + v_dim) <= TENSOR_COLUMNS
                 streams = sum(each.size for each in shapes.buffers.values())
-                staged_dq = 2 * shapes.dq_stages * config.tile_q * single.DQ_PIECE
+                staged_dq = 2 * shapes.dq_stages * config.tile_q * dq.DQ_PIECE
                 assert spec.chip.fits(streams + shapes.d_scores.size + staged_dq)

@@ -137,7 +137,7 @@ def test_a_window_with_both_edges_and_an_interior(machine):
 @wide
 @pytest.mark.parametrize("dim", range(8, 257, 8))
 def test_every_head_dim(machine, dim):
-    dtype = bfloat16 if (dim - 1) // 64 % 2 else float16  # each kernel is compiled once
+    dtype = bfloat16 if (dim - 1) // 32 % 2 else float16  # each kernel is compiled once
     variant = Variant(dtype, dim, dim, "causal", bottom_right=True, ragged=True)
     tile_q, tile_k = variant.tiles(machine.arch)
     variant.case([tile_q + 3], [tile_k + 21], heads=1).check(machine)

@@ -143,6 +143,7 @@ def default_kernel(signature: Signature, kind: Pass, arch: str, deterministic: b
 
 def _serving_kernel(spec: KernelSpec, serving: Serving, fp8: bool) -> KernelSpec:
     pack, short, bottom_right, page_size = serving
+    spec = tuning.widened(spec)  # narrower panels would double the loader's copies from each page
     spec = spec._replace(serving=True, ragged=True, pack=pack, short=short, bottom_right=bottom_right)
     if fp8:  # such a kernel looks at the scale itself, once it has the descales
         qk_dim, v_dim = (-(-dim // _FP8_PADDING) * _FP8_PADDING for dim in (spec.qk_dim, spec.v_dim))

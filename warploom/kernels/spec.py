@@ -149,6 +149,10 @@ class KernelSpec(NamedTuple):
         return self.revision == 0 and self.kind == "forward" and self.mask == "full" and not self.ragged
 
 
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def most_blocks(rows: int, batch: int, tile: int) -> int:
     """A bound on the tiles that cover `rows` in all, however they are cut into a batch of sequences.
 

@@ -9,10 +9,11 @@ from typing import Protocol
 
 from warploom.kernels.blackwell import budget as blackwell
 from warploom.kernels.hopper import budget as hopper
-from warploom.kernels.spec import CONVERTED_STAGES, FP8, Config, KernelSpec, Pass
+from warploom.kernels.spec import CONVERTED_STAGES, FP8, Config, KernelSpec, Pass, round_up
 
 MAX_HEAD_DIM = 256
 HEAD_DIM_STEP = 8  # TMA moves 16 bytes at a time
+_DIM_STEPS = {"forward": 16, "backward": 32}
 _HEIGHTS, _WIDTHS, _STAGES, _CTAS = (64, 128, 192, 256, 512), range(32, 257, 16), range(1, 5), (1, 2)
 
 
@@ -35,8 +36,16 @@ _BUDGETS: dict[str, Budget] = {"hopper": hopper, "blackwell": blackwell}
 
 def padded_dim(kind: Pass, dim: int) -> int:
     """The head dim that a kernel is compiled for. TMA fills the difference with zeros."""
-    step = 32 if kind == "forward" else 64
-    return -(-dim // step) * step
+    return round_up(dim, _DIM_STEPS[kind])
+
+
+def widened(spec: KernelSpec) -> KernelSpec:
+    """With head dims in steps twice as large. It takes the same calls, and its configs all suit `spec` too.
+
+    The first release had only such kernels, so its bundles and tables name them.
+    """
+    step = 2 * _DIM_STEPS[spec.kind]
+    return spec._replace(qk_dim=round_up(spec.qk_dim, step), v_dim=round_up(spec.v_dim, step))
 
 
 @cache

@@ -5,14 +5,16 @@ any release that calls kernels in the way that it recorded.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from warploom.kernels import tuning
 from warploom.kernels.spec import NO_CONFIG, REVISION, Config, KernelSpec
 from warploom.native.binary import Binary
 from warploom.store import archive
@@ -57,13 +59,18 @@ class Bundle:
         self._binaries: dict[KernelSpec, Binary] = {}
 
     def alternatives(self, spec: KernelSpec) -> list[KernelSpec]:
-        """The bundle's kernels for the same job, best first. They may be tiled for other lengths."""
-        own, other = _task(spec), _task(spec._replace(short=not spec.short))
-        return self._by_task.get(own) or self._by_task.get(other, [])
+        """The bundle's kernels for the same job, best first. They may suit other lengths or wider heads."""
+        return next(self._groups(spec), [])
 
     def find(self, spec: KernelSpec, config: Config | None = None) -> KernelSpec | None:
         """The kernel that a call gets, if it asks for a config or not."""
-        return next((each for each in self.alternatives(spec) if config in (None, each.config)), None)
+        kernels = itertools.chain.from_iterable(self._groups(spec))
+        return next((each for each in kernels if config in (None, each.config)), None)
+
+    def _groups(self, spec: KernelSpec) -> Iterator[list[KernelSpec]]:
+        for short, padded in itertools.product((spec.short, not spec.short), (spec, tuning.widened(spec))):
+            if group := self._by_task.get(_task(padded._replace(short=short))):
+                yield group
 
     def read(self, spec: KernelSpec) -> Binary:
         if spec not in self.entries:

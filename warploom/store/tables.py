@@ -213,7 +213,7 @@ def scoped_configs(spec: KernelSpec) -> list[Config]:
 
 def config_for(spec: KernelSpec, bucket: Bucket | None = None) -> Config:
     for path, entries in _tables().tables:
-        if entry := find(entries, spec, bucket):
+        if entry := find(entries, spec, bucket) or find(entries, tuning.widened(spec), bucket):
             if entry.config in tuning.legal_configs(spec):
                 return entry.config
             warnings.warn(_illegal(path, entry), RuntimeWarning, stacklevel=2)

@@ -1,9 +1,8 @@
 """Which tiles fit in Blackwell's tensor and shared memory, and which are best. It needs no DSL."""
 
-from warploom.kernels.spec import Config, KernelSpec
+from warploom.kernels.spec import Config, KernelSpec, round_up
 
 TENSOR_COLUMNS = 512
-_PAIRED_DIMS = (128, 128), (256, 256)  # of the backward
 # (tile_q, tile_k, ctas), best first.
 _FORWARD_TILES = (
     (256, 128, 1),
@@ -21,29 +20,36 @@ def suits(spec: KernelSpec, config: Config) -> bool:
     return (_suits_forward if spec.kind == "forward" else _suits_backward)(spec, config)
 
 
+def out_columns(spec: KernelSpec) -> int:
+    """That the forward's output takes in tensor memory, which is read in chunks of 32."""
+    return round_up(spec.v_dim, 32)
+
+
 def _suits_forward(spec: KernelSpec, config: Config) -> bool:
     tile_q, tile_k, stages, _, ctas = config
-    rows, staging = tile_q // ctas, 2 * 128 * 64
+    rows, staging, v_dim = tile_q // ctas, 2 * 128 * 64, round_up(spec.v_dim, 16 * ctas)
     return (
         rows in (128, 256)
         and tile_k in (64, 96, 128)
         and stages > 1
-        and spec.v_dim % (32 * ctas) == 0
-        and 2 * tile_k + rows // 128 * spec.v_dim <= TENSOR_COLUMNS
-        and spec.chip.fits(
-            rows * spec.qk_dim + stages * tile_k * (spec.qk_dim + spec.v_dim) // ctas + staging
-        )
+        and 2 * tile_k + rows // 128 * out_columns(spec) <= TENSOR_COLUMNS
+        and spec.chip.fits(rows * spec.qk_dim + stages * tile_k * (spec.qk_dim + v_dim) // ctas + staging)
     )
 
 
 def _suits_backward(spec: KernelSpec, config: Config) -> bool:
     if config.ctas > 1:
-        return config[:3] == (128, 256, 1) and (spec.qk_dim, spec.v_dim) in _PAIRED_DIMS and not spec.precise
+        dims = {spec.qk_dim, spec.v_dim}
+        return config[:3] == (128, 256, 1) and (dims <= {96, 128} or dims <= {224, 256}) and not spec.precise
     if config[:3] == (128, 128, 2):
         return max(spec.qk_dim, spec.v_dim) <= 128
     # K, V, one dO, dS, and the staged pieces of dQ.
     fixed = 128 * (spec.qk_dim + spec.v_dim) + 64 * spec.v_dim + 2 * 128 * 64
-    return config[:3] == (64, 128, 2 if spec.chip.fits(fixed + 2 * 64 * spec.qk_dim) else 1)
+    return (
+        config[:2] == (64, 128)
+        and config.stages <= 2
+        and (config.stages == 1 or spec.chip.fits(fixed + 2 * 64 * spec.qk_dim))
+    )
 
 
 def preferences(spec: KernelSpec) -> list[Config]:

@@ -7,6 +7,7 @@ import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.budget import out_columns
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import VECTOR, element_type
@@ -23,7 +24,7 @@ _STAGES = 2
 
 
 def panel_shape(spec: KernelSpec) -> TileShape:
-    return TileShape(LANES, *[tma.panel_width(spec.v_dim)] * 2)
+    return TileShape(LANES, *[tma.panel_width(out_columns(spec))] * 2)
 
 
 class TmaEpilogue(Record):

@@ -26,6 +26,7 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.budget import out_columns
 from warploom.kernels.blackwell.cluster import Cluster, Relay
 from warploom.kernels.blackwell.epilogue import DirectEpilogue, TmaEpilogue, panel_shape
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
@@ -70,7 +71,7 @@ class Shapes(Record):
         return (half * self.depth + stage) * self.spec.config.tile_k
 
     def out_column(self, half: int) -> int:
-        return _SLOTS * self.spec.config.tile_k + half * self.spec.v_dim
+        return _SLOTS * self.spec.config.tile_k + half * out_columns(self.spec)
 
 
 class Pipeline(Record):

@@ -1,5 +1,6 @@
 """Tensor memory: 128 lanes by 512 columns. A thread reads and writes the lane of its place in a warpgroup."""
 
+import math
 from typing import Any
 
 from cutlass import Float32, Int32, cute
@@ -108,7 +109,7 @@ def load(address: Int32, *fragments: Fragment) -> None:
 def start_load(address: Int32, *fragments: Fragment) -> None:
     """The values can be used at once."""
     for fragment in fragments:
-        width = min(fragment.width, CHUNK)
+        width = math.gcd(fragment.width, CHUNK)
         registers = ", ".join(f"${number}" for number in range(width))
         code = f"tcgen05.ld.sync.aligned.32x32b.x{width}.b32 {{{registers}}}, [${width}];"
         for index in range(fragment.width // width):

@@ -10,7 +10,7 @@ from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.gradients import FLOATS, QueryBlocks
 from warploom.kernels.common.precise import NoRowSums, RowSums
 from warploom.kernels.common.schedule import Scheduler
-from warploom.kernels.common.tracing import Record, at_caller, quotient, variables
+from warploom.kernels.common.tracing import Record, at_caller, least, quotient, variables
 from warploom.kernels.spec import KernelSpec
 
 
@@ -21,11 +21,16 @@ class PartialDq(Channel):
     """
 
     def __init__(
-        self, smem: Any, spec: KernelSpec, pieces: int, stages: int, producer_warps: int, rank: Int32 = 0
+        self, smem: Any, spec: KernelSpec, columns: int, stages: int, producer_warps: int, rank: Int32 = 0
     ) -> None:
+        """A piece has so many `columns`, but the last may have fewer."""
         super().__init__(smem, stages, consumer_warps=1, producer_warps=producer_warps)
-        self.spec, self.pieces, self._first_piece = spec, pieces, rank * pieces
-        self.size = spec.config.tile_q * spec.qk_dim // (pieces * spec.config.ctas)
+        rows, self.spec, self.pieces = (
+            spec.config.tile_q // spec.config.ctas,
+            spec,
+            -(-spec.qk_dim // columns),
+        )
+        self.size, self._total, self._first = rows * columns, rows * spec.qk_dim, rank * rows * spec.qk_dim
         self._buffer = smem.allocate_array(Float32, stages * self.size, byte_alignment=128)
         self._oldest, self._in_flight = self.fork(), variables(Int32, 1, 0)
 
@@ -36,17 +41,17 @@ class PartialDq(Channel):
     @cute.jit
     def add_to(self, sums: cute.Pointer) -> None:
         """Start the reductions of one block. That leaves the producer a free stage."""
-        for piece in cutlass.range(self.pieces, unroll=1):
+        for offset in cutlass.range(0, self._total, self.size, unroll=1):
             self.wait()
-            self._start(sums + (self._first_piece + piece) * self.size)
+            self._start(sums + (self._first + offset), self._total - offset)
             self.retire(self.stages - 1)
 
-    def _start(self, target: cute.Pointer) -> None:
+    def _start(self, target: cute.Pointer, left: Int32) -> None:
+        size = least(left, self.size) if self._total % self.size else Int32(self.size)
         with cute.arch.elect_one():
             cute.arch.inline_ptx(
-                "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 "
-                f"[{{$r0}}], [{{$r1}}], {4 * self.size};",
-                read_only_args=[target.toint(), self.piece.toint()],
+                "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{$r0}], [{$r1}], {$r2};",
+                read_only_args=[target.toint(), self.piece.toint(), 4 * size],
             )
             cute.arch.cp_async_bulk_commit_group()
         self._in_flight[0] += 1

@@ -244,7 +244,7 @@ def _finish_block(shapes: Any, block: _QueryBlock, call: Call) -> None:
     for first in range(0, slabs * spec.qk_dim, _THREADS):
         warp = quotient(first + thread, WARP_SIZE)
         slab, piece = warp & slabs - 1, quotient(warp, slabs) * 4 + (quotient(thread, 8) & 3)
-        unit = units[None, (slab * 8 + (thread & 7), piece)]
+        unit = units[None, (slab * 8 + (thread & 7), least(piece, spec.qk_dim // VECTOR - 1))]
         loaded = cute.make_rmem_tensor_like(unit)
         cute.autovec_copy(unit, loaded)
         for half in range(2):

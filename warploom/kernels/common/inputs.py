@@ -16,7 +16,7 @@ from warploom.kernels.common.scores import ScoreChain
 from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import Record
-from warploom.kernels.spec import CONVERTED_STAGES, KernelSpec
+from warploom.kernels.spec import CONVERTED_STAGES, KernelSpec, round_up
 
 
 class InputShapes(NamedTuple):
@@ -31,7 +31,7 @@ class InputShapes(NamedTuple):
         config, size = spec.config, itemsize(cache_type(spec))
         q = TileShape.widest(config.tile_q // config.ctas, spec.qk_dim, itemsize(element_type(spec)))
         k = TileShape.widest(config.tile_k // config.ctas, spec.qk_dim, size)
-        v = TileShape.widest(config.tile_k, spec.v_dim // config.ctas, size)
+        v = TileShape.widest(config.tile_k, round_up(spec.v_dim, 16 * config.ctas) // config.ctas, size)
         return InputShapes(*(shape._replace(panel=panel or shape.panel) for shape in (q, k, v)))
 
 

@@ -6,7 +6,7 @@ from cutlass import Int32, cute
 
 from warploom.kernels.common.tma import TileShape
 
-_SWIZZLE_MODES = {128: 1, 64: 2}  # by the bytes in a row of a panel
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # by the bytes in a row of a panel
 
 
 class Operand(NamedTuple):

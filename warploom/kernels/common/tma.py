@@ -1,5 +1,6 @@
 """Tiles in shared memory, and the copies between them and (length, dim, heads, batch) tensors."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -23,6 +24,7 @@ from warploom.kernels.common.tracing import (
 )
 
 _PATTERN_BYTES = 1024  # a swizzle repeats after at most this much
+_WIDEST_SWIZZLE = 128  # bytes
 _SIGN_BITS = {1: 0x80808080, 2: 0x80008000}  # in a word, by the size of an element
 
 
@@ -31,12 +33,12 @@ class TileShape(NamedTuple):
 
     rows: int
     columns: int
-    panel: int  # columns in 128 or 64 bytes
+    panel: int  # columns in 128, 64 or 32 bytes
     itemsize: int = 2
 
     @staticmethod
     def widest(rows: int, columns: int, itemsize: int) -> "TileShape":
-        return TileShape(rows, columns, (128 if columns * itemsize % 128 == 0 else 64) // itemsize, itemsize)
+        return TileShape(rows, columns, math.gcd(columns, _WIDEST_SWIZZLE // itemsize), itemsize)
 
     @property
     def panels(self) -> int:
@@ -97,8 +99,8 @@ class TileShape(NamedTuple):
 
 
 def panel_width(*extents: int) -> int:
-    """The widest panel that cuts all of these evenly."""
-    return 64 if all(extent % 64 == 0 for extent in extents) else 32
+    """The widest panel that cuts all of these evenly, in 16-bit elements."""
+    return math.gcd(_WIDEST_SWIZZLE // 2, *extents)
 
 
 def allocate(smem: Any, dtype: Any, elements: int) -> cute.Pointer:

@@ -51,6 +51,7 @@ from warploom.kernels.common.tracing import (
     warp_index,
 )
 from warploom.kernels.hopper import mma
+from warploom.kernels.hopper.budget import dq_piece
 from warploom.kernels.spec import KernelSpec
 
 _WARPGROUPS = 2
@@ -67,23 +68,25 @@ class Shapes(Record):
         self.shared_keys = tile_k == mma.ROWS
         self.parts = parts = _WARPGROUPS if self.shared_keys else 1
         # The warpgroups divide a partial dQ by rows if it has enough, or else by columns.
-        self.dq_by_rows, self.dq_pieces = tile_q > mma.ROWS, 2 if spec.qk_dim > 192 else 1
-        self.dq_columns = spec.qk_dim // self.dq_pieces // (1 if self.dq_by_rows else _WARPGROUPS)
-        qk_panel, v_panel = (
-            tma.panel_width(spec.qk_dim // parts, self.dq_columns),
-            tma.panel_width(spec.v_dim // parts),
-        )
-        self.q, self.k = TileShape(tile_q, spec.qk_dim, qk_panel), TileShape(tile_k, spec.qk_dim, qk_panel)
+        self.dq_by_rows, self.dq_piece = tile_q > mma.ROWS, dq_piece(spec, spec.config)
+        self.dq_widths = [  # of a warpgroup's part of each piece
+            min(spec.qk_dim - first, self.dq_piece) // (1 if self.dq_by_rows else _WARPGROUPS)
+            for first in range(0, spec.qk_dim, self.dq_piece)
+        ]
+        q_panel, v_panel = (tma.panel_width(dim // parts) for dim in (spec.qk_dim, spec.v_dim))
+        self.q = TileShape(tile_q, spec.qk_dim, q_panel)
+        self.k = TileShape(tile_k, spec.qk_dim, tma.panel_width(q_panel, *self.dq_widths))
         self.d_out, self.v = TileShape(tile_q, spec.v_dim, v_panel), TileShape(tile_k, spec.v_dim, v_panel)
         self.scores = TileShape(tile_k, tile_q, 64)
         # Shared memory's bandwidth bounds the loop, so spare registers keep some columns of K.
         crowded = operations(spec) or spec.precise or spec.ragged or spec.mask == "window"
         self.held_columns = 0 if crowded or self.dq_by_rows else 32
-        rest = self.k.size + self.v.size + 2 * parts * self.scores.size + 2 * self.q.size // self.dq_pieces
+        piece = 2 * tile_q * self.dq_piece  # in 16-bit elements
+        rest = self.k.size + self.v.size + 2 * parts * self.scores.size + piece
         self.d_out_stages = stages if spec.chip.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
         rest += stages * self.q.size + self.d_out_stages * self.d_out.size
         rest += 2 * stages * max(spec.statistics * tile_q - _FREE_STATISTICS, 0)
-        self.dq_stages = 2 if spec.chip.fits(rest + 2 * self.q.size // self.dq_pieces) else 1
+        self.dq_stages = 2 if spec.chip.fits(rest + piece) else 1
 
     def statistics_layout(self) -> cute.Layout:
         """(row, statistic). The four rows that a thread needs of each 16 lie together."""
@@ -127,7 +130,7 @@ class Pipeline(Record):
         self.staging = variables(Int32, 1, 0)
         statistics = cute.make_layout((spec.statistics * spec.config.tile_q, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
-        self.dq = PartialDq(smem, spec, shapes.dq_pieces, shapes.dq_stages, producer_warps=warps)
+        self.dq = PartialDq(smem, spec, shapes.dq_piece, shapes.dq_stages, producer_warps=warps)
         self.k, self.v, self.q, self.d_out = (
             Stream(smem, getattr(tensors, name), getattr(shapes, name), buffers[name], n, warps, spec.ragged)
             for name, n in depths.items()
@@ -152,7 +155,8 @@ class Operands(Record):
         )
         rows, columns = (group, 0) if shapes.dq_by_rows else (0, group)
         self.d_scores_t = Operand.of(pipe.d_scores, shapes.scores, True).part(mma.ROWS, rows).hoisted()
-        self.k_t = Operand.of(pipe.k.buffer, shapes.k, True).part(shapes.dq_columns, columns).hoisted()
+        widths, k_t = sorted(set(shapes.dq_widths)), Operand.of(pipe.k.buffer, shapes.k, True)
+        self.k_t = {width: k_t.part(width, columns).hoisted() for width in widths}
         self.queries = pipe.spec.config.tile_q // shapes.parts
         corner = self.key_part * mma.ROWS, self.column_part * self.queries
         self.d_scores_stager = mma.Stager(pipe.d_scores, shapes.scores, *corner)
@@ -172,10 +176,11 @@ class Operands(Record):
         self.statistics = cute.make_tensor(
             hoist_shared(pipe.statistics.iterator + first_statistic, 16), layout
         )
-        threads, steps = mma.THREADS * (_WARPGROUPS if shapes.dq_by_rows else 1), shapes.dq_columns // 8
-        first_sum = 4 * ((thread & threads - 1) + columns * steps * threads)
-        layout = cute.make_layout((4, steps), stride=(1, 4 * threads))
-        self.dq = cute.make_tensor(hoist_shared(pipe.dq.piece + first_sum, 16), layout)
+        threads, self.dq = mma.THREADS * (_WARPGROUPS if shapes.dq_by_rows else 1), {}
+        for width in widths:
+            first_sum = 4 * ((thread & threads - 1) + columns * (width // 8) * threads)
+            layout = cute.make_layout((4, width // 8), stride=(1, 4 * threads))
+            self.dq[width] = cute.make_tensor(hoist_shared(pipe.dq.piece + first_sum, 16), layout)
 
     def _half(self, operand: Operand, shapes: Shapes) -> Operand:
         return operand.part(operand.rows // shapes.parts, self.column_part).hoisted()
@@ -239,7 +244,7 @@ class KeyGradients(Record):
         if not frees_d_out_early:
             pipe.d_out.release()
         self.hand_over(dq)
-        later_pieces = [self.start_dq(piece) for piece in range(1, pipe.shapes.dq_pieces)]
+        later_pieces = [self.start_dq(piece) for piece in range(1, pipe.dq.pieces)]
         mma.wait(self.dk, *later_pieces)
         pipe.q.release()  # the lanes have met, in `hand_over`, since they read the statistics
         for dq in later_pieces:
@@ -283,13 +288,14 @@ class KeyGradients(Record):
         self.both_groups.wait()
 
     def start_dq(self, piece: int) -> Fragment:
-        tiles, columns = self.operands, self.pipe.shapes.dq_columns
-        dq, keys = mma.accumulator(columns), tiles.k_t.part(columns, piece * _WARPGROUPS)
+        tiles, shapes = self.operands, self.pipe.shapes
+        width = shapes.dq_widths[piece]
+        dq, keys = mma.accumulator(width), tiles.k_t[width].part(shapes.dq_piece, piece)._replace(rows=width)
         mma.multiply(dq, tiles.d_scores_t.stage(self.pipe.staging[0]), keys, accumulate=False)
         return dq
 
     def hand_over(self, dq: Fragment) -> None:
-        first, ring = self.operands.dq, self.pipe.dq
+        first, ring = self.operands.dq[cute.size(dq.values) * 2], self.pipe.dq
         target = cute.make_tensor(first.iterator + cute.assume(ring.stage * ring.size, divby=4), first.layout)
         cute.autovec_copy(cute.make_tensor(dq.values.iterator, cute.make_layout(target.shape)), target)
         cute.arch.fence_view_async_shared()

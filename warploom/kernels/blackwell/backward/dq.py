@@ -22,9 +22,15 @@ def stage_d_scores(stager: mma.Stager, chunks: Sequence[cute.Tensor]) -> None:
     cute.arch.fence_view_async_shared()
 
 
+def dq_stages(spec: KernelSpec, taken: int) -> int:
+    """How many pieces fit beside tiles of `taken` 16-bit elements. Two blocks' worth is enough."""
+    piece = 2 * spec.config.tile_q * DQ_PIECE // spec.config.ctas
+    return min((spec.chip.tile_bytes // 2 - taken) // piece, 2 * spec.qk_dim // DQ_PIECE)
+
+
 class DqChannels(Record):
     def __init__(self, smem: Any, spec: KernelSpec, cluster: Cluster, stages: int) -> None:
-        self.staged = PartialDq(smem, spec, spec.qk_dim // DQ_PIECE, stages, tmem.WARPS, cluster.rank)
+        self.staged = PartialDq(smem, spec, DQ_PIECE, stages, tmem.WARPS, cluster.rank)
         self.made = cluster.from_mmas(smem, 1, tmem.WARPS)  # in tensor memory
 
     def initialise(self) -> None:

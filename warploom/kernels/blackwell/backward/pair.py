@@ -1,4 +1,4 @@
-"""The backward of a pair of CTAs at dim 128. A tile is 256 keys, of which each CTA has half.
+"""The backward of a pair of CTAs at dims 96 and 128. A tile is 256 keys, of which each CTA has half.
 
 Each CTA makes dQ for half of a block's queries over all 256 keys, which halves the traffic to the
 accumulator. They exchange half of dS for that, under the MMAs for dK and the next dP. Tensor memory:
@@ -20,7 +20,7 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, stage_d_scores
+from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, dq_stages, stage_d_scores
 from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.cluster import LEADER, Cluster, Relay, in_cta
@@ -39,33 +39,36 @@ from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, select, warp_index
 from warploom.kernels.spec import KernelSpec
 
-_DIM, _QUERIES, _KEYS = 128, 128, 2 * LANES
+_QUERIES, _KEYS = 128, 2 * LANES
 _RUN = _QUERIES // 2  # a warpgroup's part of a block, and a CTA's
 _DQ_COLUMN, _DP_COLUMN, _DK_COLUMN, _DV_COLUMN = 32, 128, 256, 384
 _BETWEEN_WEIGHTS = 96  # each warpgroup writes P at the outer end of its S
 _D_SCORES = TileShape(_KEYS, _RUN, 64)
-BUFFERS = {
-    "k": Buffer(LANES, _DIM),
-    "v": Buffer(LANES, _DIM),
-    "k_t": Buffer(_KEYS, _DIM // 2),
-    "q": Buffer(_RUN, _DIM),
-    "d_out": Buffer(_RUN, _DIM),
-    "d_out_t": Buffer(_QUERIES, _DIM // 2),
-    "q_t": Buffer(_QUERIES, _DIM // 2),
-}
 
 
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, self.tiling = spec, Tiling.of(spec)
+        self.buffers = {
+            "k": Buffer(LANES, spec.qk_dim),
+            "v": Buffer(LANES, spec.v_dim),
+            "k_t": Buffer(_KEYS, spec.qk_dim // 2),
+            "q": Buffer(_RUN, spec.qk_dim),
+            "d_out": Buffer(_RUN, spec.v_dim),
+            "d_out_t": Buffer(_QUERIES, spec.v_dim // 2),
+            "q_t": Buffer(_QUERIES, spec.qk_dim // 2),
+        }
+        taken = sum(each.size for each in self.buffers.values()) + _D_SCORES.size + LANES * _RUN
+        self.dq_stages = dq_stages(spec, taken)
 
     def statistics_layout(self) -> cute.Layout:
         return statistics_layout(self.spec)
 
     def accumulator_layout(self) -> cute.Layout:
         """(row, column). Each CTA has half of the rows, and its upper lanes the upper half of the columns."""
-        shape = (_RUN, 2), (4, _DIM // 8, 2)
-        return cute.make_layout(shape, stride=((4, _RUN * _DIM), (1, 4 * _QUERIES, 2 * _QUERIES)))
+        dim = self.spec.qk_dim
+        shape = (_RUN, 2), (4, dim // 8, 2)
+        return cute.make_layout(shape, stride=((4, _RUN * dim), (1, 4 * _QUERIES, 2 * _QUERIES)))
 
 
 class Exchange(Channel):
@@ -114,11 +117,14 @@ class Pipeline(Record):
     def __init__(self, shapes: Shapes, maps: tuple[Mapped, ...], blocks: QueryBlocks, work: Work) -> None:
         spec, smem, cluster = shapes.spec, SmemAllocator(), Cluster(shapes.spec)
         d_scores = tma.allocate(smem, element_type(spec), _D_SCORES.size + LANES * _RUN)
-        k, v, k_t, q, d_out, d_out_t, q_t = streams = make_streams(smem, spec, BUFFERS, maps)
+        k, v, k_t, q, d_out, d_out_t, q_t = streams = make_streams(smem, spec, shapes.buffers, maps)
         self.k, self.v, self.q, self.d_out = map(cluster.split_rows, (k, v, q, d_out))
         self.k_t, self.d_out_t, self.q_t = map(cluster.split_columns, (k_t, d_out_t, q_t))
         self.held, self.streamed = (k, v, k_t), (q, q_t, d_out, d_out_t)
-        self.dq, self.exchange = DqChannels(smem, spec, cluster, stages=4), Exchange(smem, d_scores, cluster)
+        self.dq, self.exchange = (
+            DqChannels(smem, spec, cluster, shapes.dq_stages),
+            Exchange(smem, d_scores, cluster),
+        )
         self.scores_read = cluster.to_mmas(smem, 1, roles.GRAD_WARPS)
         self.statistics = StagedStatistics(smem, spec, blocks)
         self.cta = Cta(smem, shapes.tiling, work, cluster, roles.DQ_WARPS)
@@ -189,7 +195,8 @@ class SoftmaxGrad(Record):
     def __init__(self, pipe: Pipeline, dk: Target, dv: Target, group: Int32) -> None:
         self.pipe, self.cta, self.half = pipe, pipe.cta, Half(pipe.cta, group, pipe.statistics.read)
         self.stager = mma.Stager(pipe.exchange.buffer, _D_SCORES, pipe.exchange.first_row(group))
-        self.gradients = (dv, _DV_COLUMN, _DIM, Float32(1)), (dk, _DK_COLUMN, _DIM, self.cta.options.scale)
+        spec, scale = self.cta.spec, self.cta.options.scale
+        self.gradients = (dv, _DV_COLUMN, spec.v_dim, Float32(1)), (dk, _DK_COLUMN, spec.qk_dim, scale)
 
     def run(self) -> None:
         self.cta.for_each_tile(self.run_tile)
@@ -224,7 +231,7 @@ class SoftmaxGrad(Record):
 def collect_dq(pipe: Pipeline) -> None:
     """The second CTA's first warp also relays the exchange, since its MMA warp is busy with the loads."""
     tiles, relays = pipe.cta.tiles, (pipe.cta.cluster.rank != LEADER) & (warp_index() == tmem.WARPS)
-    collector, tile = Collector(pipe.cta, pipe.dq, _DQ_COLUMN, _DIM // 2), tiles.next()
+    collector, tile = Collector(pipe.cta, pipe.dq, _DQ_COLUMN, pipe.cta.spec.qk_dim // 2), tiles.next()
     while tile.exists:
         for _ in cutlass.range(tiles.walk(tile).count, unroll=1):
             if relays:
@@ -247,4 +254,5 @@ def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: Query
 
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
-    roles.launch_by_keys(backward, Shapes(spec), BUFFERS, call, stream)
+    shapes = Shapes(spec)
+    roles.launch_by_keys(backward, shapes, shapes.buffers, call, stream)

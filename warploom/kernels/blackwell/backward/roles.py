@@ -50,7 +50,7 @@ class Buffer(NamedTuple):
 
     @property
     def shape(self) -> TileShape:
-        return TileShape(self.rows, self.columns, 64)
+        return TileShape(self.rows, self.columns, tma.panel_width(self.columns))
 
     @property
     def size(self) -> int:

@@ -22,7 +22,7 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.dq import DQ_PIECE, Collector, DqChannels, stage_d_scores
+from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, dq_stages, stage_d_scores
 from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
@@ -41,7 +41,8 @@ from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record
 from warploom.kernels.spec import KernelSpec
 
-_LEAST_DQ_ROOM = 12 * 1024  # that a second stage of dO must leave for pieces of dQ, in 16-bit elements
+# In 16-bit elements: what a second stage of dO must leave for dQ, and what a precise kernel needs besides.
+_LEAST_DQ_ROOM, _STATISTICS_ROOM = 12 * 1024, 1024
 
 
 class Sweep(NamedTuple):
@@ -56,11 +57,9 @@ class Shapes(Record):
         self.spec, self.tiling, (tile_q, _, stages, *_) = spec, Tiling.of(spec), spec.config
         k, v, q = Buffer(LANES, spec.qk_dim), Buffer(LANES, spec.v_dim), Buffer(tile_q, spec.qk_dim, stages)
         self.d_scores = TileShape(LANES, tile_q, 64)
-        piece = 2 * tile_q * DQ_PIECE  # as much room as so many 16-bit elements
-        rest = k.size + v.size + q.size + self.d_scores.size + piece * spec.precise  # for its statistics
+        rest = k.size + v.size + q.size + self.d_scores.size + _STATISTICS_ROOM * spec.precise
         d_out_stages = stages if spec.chip.fits(rest + stages * tile_q * spec.v_dim + _LEAST_DQ_ROOM) else 1
-        rest += d_out_stages * tile_q * spec.v_dim
-        self.dq_stages = min((spec.chip.tile_bytes // 2 - rest) // piece, 2 * spec.qk_dim // DQ_PIECE)
+        self.dq_stages = dq_stages(spec, rest + d_out_stages * tile_q * spec.v_dim)
         self.buffers = {"k": k, "v": v, "q": q, "d_out": Buffer(tile_q, spec.v_dim, d_out_stages)}
 
         room = TENSOR_COLUMNS - 2 * tile_q
@@ -68,7 +67,8 @@ class Shapes(Record):
         self.sweeps = [Sweep(True, True)] if together else [Sweep(True, False), Sweep(False, True)]
         room -= spec.qk_dim + spec.v_dim if together else max(spec.qk_dim, spec.v_dim)
         self.dq_over_dp = tile_q == LANES and room < spec.qk_dim
-        self.dq_width = 128 if spec.qk_dim % 128 == 0 and (self.dq_over_dp or room >= 128) else 64
+        widths = (each for each in (spec.qk_dim, 128, 64, 32) if spec.qk_dim % each == 0)
+        self.dq_width = next(each for each in widths if each <= (128 if self.dq_over_dp else min(room, 128)))
         self.dp_column, self.dq_column = tile_q, tile_q if self.dq_over_dp else 2 * tile_q
         self.dk_column = 2 * tile_q + (0 if self.dq_over_dp else self.dq_width)
         self.dv_column = self.dk_column + spec.qk_dim * together

@@ -1,4 +1,4 @@
-"""dK and dV at dim 256, for a pair of CTAs. A tile is 256 keys, of which each CTA has half.
+"""dK and dV at dims 224 and 256, for a pair of CTAs. A tile is 256 keys, of which each CTA has half.
 
 Tensor memory has room for one gradient at a time. So a tile takes two *sweeps* over its query blocks, and dQ
 is left to `wide_dq`. That is eight MMAs for five, but all at the full rate, and with no accumulator for dQ.
@@ -33,21 +33,21 @@ from warploom.kernels.common.tma import Mapped, Stream
 from warploom.kernels.common.tracing import Record
 from warploom.kernels.spec import KernelSpec
 
-_DIM, _QUERIES = 256, 128
+_QUERIES = 128
 _RUN = _QUERIES // 2  # a warpgroup's part of a block, and a CTA's
 _DP_COLUMN, _GRADIENT_COLUMN = 128, 256
-BUFFERS = {
-    "k": Buffer(LANES, _DIM),
-    "v": Buffer(LANES, _DIM),
-    "q": Buffer(_RUN, _DIM),
-    "d_out": Buffer(_RUN, _DIM),
-    "q_t": Buffer(_QUERIES, _DIM // 2),
-}
 
 
 class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, self.tiling = spec, Tiling.of(spec)
+        self.buffers = {
+            "k": Buffer(LANES, spec.qk_dim),
+            "v": Buffer(LANES, spec.v_dim),
+            "q": Buffer(_RUN, spec.qk_dim),
+            "d_out": Buffer(_RUN, spec.v_dim),
+            "q_t": Buffer(_QUERIES, max(spec.qk_dim, spec.v_dim) // 2),  # the second sweep has dO here
+        }
 
     def statistics_layout(self) -> cute.Layout:
         return statistics_layout(self.spec)
@@ -58,7 +58,7 @@ class Pipeline(Record):
 
     def __init__(self, shapes: Shapes, maps: tuple[Mapped, ...], blocks: QueryBlocks, work: Work) -> None:
         spec, smem, cluster = shapes.spec, SmemAllocator(), Cluster(shapes.spec)
-        streams = make_streams(smem, spec, BUFFERS, maps[:-1])
+        streams = make_streams(smem, spec, shapes.buffers, maps[:-1])
         self.k, self.v, self.q, self.d_out = map(cluster.split_rows, streams[:-1])
         self.q_t = cluster.split_columns(streams[-1])
         self.d_out_t = copy.copy(self.q_t)  # the second sweep's, in the same ring and with the same cursor
@@ -128,9 +128,9 @@ class SoftmaxGrad(Record):
     def run_tile(self, tile: Tile) -> None:
         half, walk = self.half, self.cta.tiles.walk(tile)
         half.visit(walk, self.dk_step)
-        half.store_gradients(walk, (self.dk, _GRADIENT_COLUMN, _DIM, self.cta.options.scale))
+        half.store_gradients(walk, (self.dk, _GRADIENT_COLUMN, self.cta.spec.qk_dim, self.cta.options.scale))
         half.visit(walk, self.dv_step)
-        half.store_gradients(walk, (self.dv, _GRADIENT_COLUMN, _DIM, Float32(1)))
+        half.store_gradients(walk, (self.dv, _GRADIENT_COLUMN, self.cta.spec.v_dim, Float32(1)))
 
     def dk_step(self, block: Block) -> None:
         self.pipe.statistics.wait()
@@ -161,5 +161,6 @@ def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: Query
 
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
-    roles.launch_by_keys(backward, Shapes(spec), {**BUFFERS, "d_out_t": BUFFERS["q_t"]}, call, stream)
+    shapes = Shapes(spec)
+    roles.launch_by_keys(backward, shapes, {**shapes.buffers, "d_out_t": shapes.buffers["q_t"]}, call, stream)
     wide_dq.launch(spec, call, stream)

@@ -1,4 +1,4 @@
-"""dQ at dim 256, for a pair of CTAs. It runs after `wide_dkv`, and uses the statistics made for that.
+"""dQ at dims 224 and 256, for a pair of CTAs. It runs after `wide_dkv`, and uses the statistics made for that.
 
 A tile is 256 queries of one head, of which each CTA has half, and it visits blocks of keys as a forward does.
 So dQ is summed in tensor memory, in a fixed order, and a thread keeps its query's statistics for the tile.
@@ -33,16 +33,19 @@ from warploom.kernels.common.tma import Mapped, Stream
 from warploom.kernels.common.tracing import Record, quotient, variables
 from warploom.kernels.spec import KernelSpec
 
-_DIM, _KEYS = 256, 128
+_KEYS = 128
 _RUN = _KEYS // 2  # a warpgroup's part of a block, and a CTA's
 _DP_COLUMN, _DQ_COLUMN = 128, 256
-BUFFERS = {
-    "q": Buffer(LANES, _DIM),
-    "d_out": Buffer(LANES, _DIM),
-    "k": Buffer(_RUN, _DIM),
-    "v": Buffer(_RUN, _DIM),
-    "k_t": Buffer(_KEYS, _DIM // 2),
-}
+
+
+def _buffers(spec: KernelSpec) -> dict[str, Buffer]:
+    return {
+        "q": Buffer(LANES, spec.qk_dim),
+        "d_out": Buffer(LANES, spec.v_dim),
+        "k": Buffer(_RUN, spec.qk_dim),
+        "v": Buffer(_RUN, spec.v_dim),
+        "k_t": Buffer(_KEYS, spec.qk_dim // 2),
+    }
 
 
 class Pipeline(Record):
@@ -50,7 +53,7 @@ class Pipeline(Record):
 
     def __init__(self, tiling: Tiling, maps: tuple[Mapped, ...], work: Work) -> None:
         smem, cluster = SmemAllocator(), Cluster(tiling.spec)
-        self.channels = streams = make_streams(smem, tiling.spec, BUFFERS, maps)
+        self.channels = streams = make_streams(smem, tiling.spec, _buffers(tiling.spec), maps)
         self.q, self.d_out, self.k, self.v = map(cluster.split_rows, streams[:-1])
         self.k_t = cluster.split_columns(streams[-1])
         self.cta = Cta(smem, tiling, work, cluster, dq_warps=0)
@@ -101,7 +104,8 @@ class SoftmaxGrad(Record):
         walk = self.cta.tiles.walk(tile)
         self.fetch_statistics(tile)
         self.half.visit(walk, self.half.make_d_scores)
-        self.half.store_gradients(walk, (Target(self.dq), _DQ_COLUMN, _DIM, self.cta.options.scale))
+        dq = Target(self.dq), _DQ_COLUMN, self.cta.spec.qk_dim, self.cta.options.scale
+        self.half.store_gradients(walk, dq)
 
     @cute.jit
     def fetch_statistics(self, tile: Tile) -> None:
@@ -130,7 +134,7 @@ def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     launch_planner(call, {tiling: plan}, stream)
     work, maps = (
         Work.of(tiling, call, plan),
-        map_operands(spec, call, {x: y.shape for x, y in BUFFERS.items()}),
+        map_operands(spec, call, {x: y.shape for x, y in _buffers(spec).items()}),
     )
     backward_dq(tiling, maps, call.gradients.dq, QueryBlocks.of(spec, call), work).launch(
         **work.launch_options(tiling, call.sm_count, roles.THREADS), stream=stream
