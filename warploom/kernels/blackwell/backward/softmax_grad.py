@@ -9,9 +9,10 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.blackwell import tmem
 from warploom.kernels.blackwell.backward.roles import GRAD_WARPS, GROUPS, Cta, Target
+from warploom.kernels.blackwell.sectors import RowPair
 from warploom.kernels.blackwell.tmem import CHUNK
-from warploom.kernels.common.call import VECTOR, batch_entry, element_type
-from warploom.kernels.common.epilogue import clear_if, store_run
+from warploom.kernels.common.call import element_type
+from warploom.kernels.common.epilogue import clear_if
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import StatisticsRiders
@@ -126,34 +127,28 @@ class Half(Record):
         """The epilogue. Each is a target, its first column and width in tensor memory, and its scale."""
         tile, row = walk.tile, self.cta.first_row + tmem.own_lane()
         unused = (walk.count == 0) | (tile.first_row + row >= tile.length)
+        places = [tile.result_place(each) for each in (row & ~1, row | 1)]
         tmem.wait(self.cta.gradients)
         for target, *source in gradients:
-            self._store_to(
-                target, tile, partial(self._store, tile.result_place(row).rows > 0, unused, *source), row
-            )
+            self._store_to(target, tile, partial(self._store, unused, *source), places)
         tmem.finish_loads()
         tmem.release(self.cta.gradients)
 
     @cute.jit
-    def _store_to(self, target: Target, tile: Tile, store: Constexpr, row: Int32) -> None:
-        place, whole = tile.result_place(row), target.whole
+    def _store_to(self, target: Target, tile: Tile, store: Constexpr, places: Constexpr) -> None:
         if cutlass.const_expr(target.partial is not None):
             if tile.splits > 1:
-                store(target.partial.row(tile.split, place))
+                store(RowPair(places, partial(target.partial.row, tile.split)))
         if tile.splits == 1:
-            store(whole[place.row, None, place.head, batch_entry(whole.shape[3], place.sequence)])
+            store(RowPair(places, target.row))
 
     @cute.jit
-    def _store(
-        self, exists: Any, unused: Any, column: Constexpr, dim: Constexpr, scale: Float32, row: cute.Tensor
-    ) -> None:
+    def _store(self, unused: Any, column: Constexpr, dim: Constexpr, scale: Float32, rows: RowPair) -> None:
         """Straight from the registers, so that the tile's buffers are free for the next."""
         for first in cutlass.range(self.group * CHUNK, dim, GROUPS * CHUNK, unroll=1):
             gradient = tmem.row(CHUNK)
             tmem.start_load(self.lanes + column + first, gradient)
             gradient.values.store(gradient.values.load() * scale)
             clear_if(unused, gradient.values)
-            if exists:
-                for vector in cutlass.range_constexpr(CHUNK // VECTOR):
-                    store_run(tmem.chunk(gradient.values, vector, VECTOR), row, first + vector * VECTOR)
+            rows.store(gradient.values, first)
             cute.arch.sync_warp()  # the next load needs all lanes

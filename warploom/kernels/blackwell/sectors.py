@@ -1,0 +1,47 @@
+"""Stores from threads that each hold one row, in whole 32-byte sectors.
+
+A thread stores 16 bytes at a time, which is half a sector. So two adjacent lanes swap half of their values,
+and then write first the one's row together, and then the other's.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cutlass import Int32, cute
+
+from warploom.kernels.blackwell import tmem
+from warploom.kernels.common.call import VECTOR_BYTES, itemsize
+from warploom.kernels.common.epilogue import run_of
+from warploom.kernels.common.tma import Place
+from warploom.kernels.common.tracing import Record, elements, select
+
+_WORDS = VECTOR_BYTES // 4
+
+
+class RowPair(Record):
+    def __init__(self, places: Sequence[Place], row_at: Callable[[Place], cute.Tensor]) -> None:
+        """The places are the even lane's and the odd lane's."""
+        self._rows = [(place.rows > 0, row_at(place)) for place in places]
+        self._dtype, self._side = self._rows[0][1].element_type, cute.arch.lane_idx() & 1
+
+    def store(self, values: cute.Tensor, first_column: Int32) -> None:
+        """For a whole warp: round and write adjacent values of each lane's own row."""
+        words = elements(cute.recast_tensor(tmem.rounded(values, self._dtype), Int32))
+        is_odd, per_word = self._side == 1, 4 // itemsize(self._dtype)
+        for first in range(0, len(words), 2 * _WORDS):
+            halves = [cute.make_rmem_tensor(_WORDS, Int32) for _ in self._rows]
+            for index in range(_WORDS):
+                low, high = words[first + index], words[first + _WORDS + index]
+                other = cute.arch.shuffle_sync_bfly(select(is_odd, low, high), offset=1)
+                halves[0][index], halves[1][index] = select(is_odd, other, low), select(is_odd, high, other)
+            column = first_column + (first + self._side * _WORDS) * per_word
+            for half, (exists, row) in zip(halves, self._rows, strict=True):
+                _store_if(
+                    exists & (column < cute.size(row)), cute.recast_tensor(half, self._dtype), row, column
+                )
+
+
+@cute.jit
+def _store_if(condition: Any, values: cute.Tensor, row: cute.Tensor, column: Int32) -> None:
+    if condition:
+        cute.autovec_copy(values, run_of(row, column, cute.size(values)))
