@@ -101,7 +101,7 @@ def test_no_option_is_ignored(function):
             function(**required, **{name: object()})
 
 
-@pytest.mark.parametrize("option", [{"pack_gqa": True}, {"sm_margin": 8}, {"attention_chunk": 4}, {"qv": Q}])
+@pytest.mark.parametrize("option", [{"pack_gqa": True}, {"attention_chunk": 4}, {"qv": Q}])
 def test_what_we_lack_names_itself(option):
     with pytest.raises(NotImplementedError, match=next(iter(option))):
         fa3.flash_attn_func(Q, K, V, **option)

@@ -233,6 +233,8 @@ def test_pairs_narrow_with_the_first_operand_high(spelling, dtype):
         ("elect.sync _|%p0, -1; vote.sync.ballot.b32 %r0, %p0, -1; popc.b32 %r0, %r0;", lambda _: 1),
         ("st.global.b8 [t0], 0x80; ld.global.s8 %r0, [t0];", lambda _: 0xFFFFFF80),
         ("atom.global.add.u32 %r1, [t0], 3; atom.global.exch.b32 %r0, [t0], 9;", lambda _: 3),
+        ("atom.global.cas.b32 %r1, [t0], 0, 7; atom.global.cas.b32 %r0, [t0], 0, 9;", lambda _: 7),
+        ("atom.global.cas.b32 %r1, [t0], 1, 7; ld.global.b32 %r0, [t0];", lambda _: 0),
     ],
 )
 def test_lanes_and_memory(line, expected):

@@ -9,7 +9,7 @@ from tests.kernels.cases import OUT_BUDGET
 from tests.serving.caches import Step
 from tests.tracing import ints
 from warploom.core.arguments import make_problem
-from warploom.interface import launch, targets
+from warploom.interface import dispatch, launch
 
 CAPACITY, NEW = 144, 6
 
@@ -55,8 +55,8 @@ def test_any_count_of_dropped_keys_is_safe(machine, window):
     q, used = machine.put(step.q), machine.put(ints(*step.lengths))
     problem = make_problem(q, k, v, page_table=table, seqused_k=used, window_size=window)
     problem = problem._replace(dropped=machine.put(ints(-(2**31), 1000, 2**31 - 1)))
-    with machine.running(launches=False):  # it calls the target itself, so the machine records nothing
-        out, _ = launch.forward(problem, targets.target_of(q))
+    with machine.running():
+        out, _ = launch.forward(problem, dispatch.route(problem))
     unmasked = step._replace(options={}).expected()[0]
     wanted = torch.cat([step.expected()[0][:1], unmasked[1:]])
     assert oracle.relative_error(out, wanted) < OUT_BUDGET[step.q.dtype]

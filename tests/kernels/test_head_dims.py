@@ -5,11 +5,15 @@ import json
 from unittest import mock
 
 import pytest
+import torch
 from torch import bfloat16
 
-from tests.kernels.cases import BIASED, CAUSAL, Variant
+import warploom
+from tests.kernels.cases import BIASED, CAUSAL, NARROW, PACKED, SHIFTED, Results, Variant
 from tests.kernels.test_matrix import across_tiles
 from tests.released import BUNDLE
+from warploom.core.arguments import make_problem
+from warploom.interface import dispatch
 from warploom.kernels import tuning
 from warploom.kernels.spec import NO_CONFIG, Config, KernelSpec
 from warploom.store import bundle, tables
@@ -25,6 +29,37 @@ def test_dim_72_costs_what_80_and_96_do(machine):
     assert [spec.qk_dim for spec in machine.specs] == [96, 96]
     if machine.launches:  # a GPU counts nothing
         assert (96 * flops[72][0], flops[72][1]) == (80 * flops[96][0], flops[96][1])
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        SHIFTED.with_dim(59),
+        pytest.param(PACKED._replace(dim=121, v_dim=128), marks=pytest.mark.wide),
+        pytest.param(SHIFTED._replace(v_dim=63, precise=True), marks=pytest.mark.wide),
+        pytest.param(NARROW.with_dim(3), marks=pytest.mark.wide),
+    ],
+    ids=str,
+)
+def test_a_dim_that_tma_cannot_move_is_padded_on_the_host(machine, variant):
+    case = variant.case([40, 3], [50, 9]) if variant.ragged else variant.case(40, 50, sinks=True)
+    assert all(x.is_contiguous() for x in case.check(machine))
+
+
+def test_the_separate_passes_fill_their_buffers_at_such_a_dim(machine):
+    case = SHIFTED.with_dim(59).case(9, 20, d_lse=False)
+    q, k, v, d_out, _, options, _ = case.to(machine)
+    out, dq, dk, dv = map(torch.empty_like, (q, q, k, v))
+    with machine.running():
+        _, lse = warploom.flash_attn_forward(q, k, v, out=out, **options)
+        warploom.flash_attn_backward(d_out, q, k, v, out, lse, dq=dq, dk=dk, dv=dv, **options)
+    case.judge(Results(*(x.cpu() for x in (out, lse, dq, dk, dv))), case.expected())
+
+
+def test_under_a_released_bundle_such_a_dim_takes_the_reference_path_as_it_did(arch):
+    problem = make_problem(*CAUSAL.with_dim(125).case(4, 4)[:3], causal=True)
+    with mock.patch.object(bundle, "active", return_value=bundle.Bundle(BUNDLE)):
+        assert "need padding" in dispatch.choose(problem, "forward", arch)
 
 
 @both_passes

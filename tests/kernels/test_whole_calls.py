@@ -20,8 +20,11 @@ from tests.kernels.cases import (
     assert_same_bits,
     replacing_scratch,
 )
+from tests.released import BUNDLE
+from warploom.compat import fa3
 from warploom.core.splits import best_backward_splits
 from warploom.interface import launch
+from warploom.store import bundle
 
 
 def in_splits(count):
@@ -82,7 +85,7 @@ def test_no_tile_is_much_longer_than_an_sm_s_share(arch, length, heads, key_head
     splits, spec = splits_for(arch, CAUSAL, 1, length, length, heads, key_heads)
     longest = length * heads / key_heads / splits
     share = heads * length**2 / 2 / spec.config.tile_k / (132 // spec.config.ctas)
-    assert longest <= 1.1 * share
+    assert longest <= 1.25 * share  # each split adds a tile's start and end, so the best count stops short
 
 
 @pytest.mark.parametrize(("batch", "length", "heads"), [(1, 32768, 16), (8, 4096, 16), (64, 512, 16)])
@@ -113,3 +116,61 @@ def test_a_counter_can_be_used_again_as_a_launch_leaves_it(machine):
             out, lse = warploom.flash_attn_forward(*case[:3], **case.options)
         case.judge_forward(out, lse, SHIFTED.case(10, 20, heads=5).expected())
         assert plan[:4].tolist() == [5, 0, 0, 0]
+
+
+@pytest.mark.parametrize("variant", wide_unless([CAUSAL, BIASED], SHARED), ids=str)
+def test_the_forward_packs_four_heads_of_a_group(machine, variant):
+    """The sequences end within a warp's rows, and the second pack has other slopes and sinks."""
+    lengths = ([70, 3, 0, 17], [150, 9, 4, 0]) if variant.ragged else (70, 70 + 80 * variant.bottom_right)
+    case = variant.case(*lengths, heads=8, sinks=True)
+    with machine.running():
+        out, lse = warploom.flash_attn_forward(*case.to(machine)[:3], **case.to(machine).options)
+    case.judge_forward(out, lse, case.expected())
+    assert [spec.pack for spec in machine.specs] == [4]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("variant", [SHIFTED._replace(precise=True), PACKED._replace(precise=True)], ids=str)
+def test_a_precise_forward_packs_too(machine, variant):
+    lengths = ([70, 3], [150, 9]) if variant.ragged else (70, 150)
+    variant.case(*lengths, heads=8, key_heads=2, sinks=True).check(machine)
+
+
+def test_packing_saves_the_work_of_a_short_sequence(emulator):
+    flops = []
+    for key_heads in 4, 1:
+        with emulator.running():
+            warploom.flash_attn_func(*CAUSAL.case(30, 30, heads=4, key_heads=key_heads)[:3], causal=True)
+        flops.append(emulator.launches[-1].mma_flops)
+    assert flops[0] == 4 * flops[1]
+
+
+def test_a_released_bundle_serves_a_group_unpacked(arch):
+    found = bundle.Bundle(BUNDLE).find(CAUSAL.spec("forward", arch)._replace(pack=4))
+    assert (found.revision, found.pack) == (0, 1)
+
+
+def test_sm_margin_leaves_sms_free_and_changes_no_bit(emulator):
+    case, results = WINDOW.case(70, 70, heads=6, key_heads=6), []
+    for margin, ctas in (0, 4), (2, 2), (9, 1):
+        results.append(case.with_options(sm_margin=margin).run(emulator, sm_count=4))
+        forward, _, backward, _ = emulator.launches
+        assert forward.grid[0] == backward.grid[0] == ctas
+        assert_same_bits(results[-1], results[0])
+
+
+def test_sm_margin_reaches_the_kernel_through_the_operator_and_compat(emulator):
+    q, k, v = CAUSAL.case(8, 8, heads=6, key_heads=6)[:3]
+    compiled = torch.compile(warploom.flash_attn_func, backend="eager", fullgraph=True)
+    for call in compiled, fa3.flash_attn_func:
+        with emulator.running(sm_count=4):
+            call(q, k, v, causal=True, sm_margin=2)
+        assert emulator.launches[-1].grid[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("margin", "error"), [(-1, ValueError), (0.5, TypeError), (None, TypeError), (False, TypeError)]
+)
+def test_a_bad_sm_margin_is_named(margin, error):
+    with pytest.raises(error, match="sm_margin"):
+        warploom.flash_attn_func(*CAUSAL.case(1, 1)[:3], sm_margin=margin)

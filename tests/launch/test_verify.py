@@ -15,6 +15,7 @@ from tests import oracle
 from tests.dropin.inputs import start_python
 from tests.launch import planted
 from warploom import cli
+from warploom.core.splits import best_backward_splits
 from warploom.harness import instruments
 from warploom.harness.child import Child, Failure
 from warploom.harness.judge import Wrong, judge
@@ -45,8 +46,16 @@ def test_each_rung_has_a_kernel_of_its_own_and_fills_every_sm(arch):
     specs = [workload.spec(kind, arch) for workload, kind in rungs.values()]
     assert len(set(specs)) == len(specs) > 40
     assert specs == [workload.spec(kind, arch) for workload, kind in toys.values()]
-    for (workload, _), spec in zip(rungs.values(), specs, strict=True):
-        assert ladder.tiles(workload, spec) >= 4 * CHIPS[arch].sm_count
+    sms = CHIPS[arch].sm_count
+    for (name, (workload, _)), spec in zip(rungs.items(), specs, strict=True):
+        if name in ladder.SPLIT:
+            (len_q, len_k), heads = workload.lengths[0], workload.heads
+            q, k = (1, len_q, heads[0], spec.qk_dim), (1, len_k, heads[1], spec.qk_dim)
+            splits = best_backward_splits(spec, 1, q, k, None, None if spec.mask == "full" else 0, sms)
+            assert ladder.tiles(workload, spec) < sms / 2 < splits * ladder.tiles(workload, spec)
+        else:
+            assert ladder.tiles(workload, spec) >= 4 * sms
+    assert set(ladder.SPLIT) <= set(rungs)
     names = list(rungs)
     for index, name in enumerate(names):
         assert name.replace("backward", "forward") not in names[index + 1 :]

@@ -81,7 +81,8 @@ def test_what_the_kernels_lack_is_named(emulator):
     x = torch.zeros(1, 4, 1, 64)
     with warploom.emulate(emulator.arch):
         assert "float8_e5m2" in warploom.explain(*[x.to(torch.float8_e5m2)] * 3).reason
-        assert "multiples of 16" in warploom.explain(*[x[..., :24].to(FP8)] * 3).reason
+        odd, table = [x[..., :24].to(FP8)] * 3, torch.zeros(1, 1, dtype=torch.int32)
+        assert "multiples of 16" in warploom.explain(*odd, page_table=table).reason
         assert warploom.explain(*[x.to(FP8)] * 3).backward_kernel is None
         with pytest.raises(ValueError, match="q requires a gradient, but FP8 attention has none"):
             warploom.flash_attn_func(x.bfloat16().requires_grad_(), x.to(FP8), x.to(FP8))

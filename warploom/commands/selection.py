@@ -58,7 +58,7 @@ def add_arguments(
     )
     several("--passes", ["forward", "backward"], ["forward", "backward"], "passes")
     several("--features", _FEATURES, [], "each kernel is taken with and without each of these")
-    parser.set_defaults(page_sizes=[])
+    parser.set_defaults(page_sizes=[], training_groups=[1, signature.TRAINING_PACK] if serving else [1])
     if serving:
         meaning = "also take the serving kernels for these: 0 is a cache without pages"
         parser.add_argument(
@@ -79,7 +79,8 @@ def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[Kerne
     found = (
         default_kernel(signature_of(problem), kind, arch, kind == "backward" and "deterministic" in features)
         for arch in architectures
-        for problem, features in _problems(arguments)
+        for plain, features in _problems(arguments)
+        for problem in _in_groups(plain, arguments.training_groups)
         for kind in arguments.passes
     )
     serving = (
@@ -105,6 +106,10 @@ def _problems(arguments: argparse.Namespace) -> Iterator[tuple[Problem, list[str
         used = torch.empty(batch, dtype=torch.int32, device="meta") if layout == "packed" else None
         masking = {"window_size": (1, 0)} if mask == "window" and "short" in features else _MASKS[mask]
         yield make_problem(q, k, v, seqused_k=used, **masking, **options), features
+
+
+def _in_groups(plain: Problem, groups: list[int]) -> Iterator[Problem]:
+    return (plain._replace(q=plain.q.expand(-1, -1, group, -1)) for group in groups)
 
 
 def _serving_problems(plain: Problem, arguments: argparse.Namespace) -> Iterator[Problem]:
@@ -137,11 +142,7 @@ def _page_size(text: str) -> int:
 
 
 def _head_dims(text: str) -> tuple[int, int]:
-    parts, step, most = text.split("/"), tuning.HEAD_DIM_STEP, tuning.MAX_HEAD_DIM
-    if len(parts) > 2 or not all(
-        part.isdecimal() and int(part) in range(step, most + 1, step) for part in parts
-    ):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a multiple of {step} up to {most}, or two like 192/128"
-        )
+    parts, most = text.split("/"), tuning.MAX_HEAD_DIM
+    if len(parts) > 2 or not all(part.isdecimal() and 0 < int(part) <= most for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a head dim from 1 to {most}, or two like 192/128")
     return int(parts[0]), int(parts[-1])

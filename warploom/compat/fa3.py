@@ -34,7 +34,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns `out`, or `(out, lse)` with `return_attn_probs`."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
+    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa)
     result = attention.flash_attn_varlen_func(
         q,
         k,
@@ -46,6 +46,7 @@ def flash_attn_func(
         causal=causal,
         **_descales(k, q_descale, k_descale, v_descale),
         softcap=softcap,
+        sm_margin=sm_margin,
         num_splits=splits(num_splits, k),
         deterministic=deterministic,
         return_lse=return_attn_probs,
@@ -79,7 +80,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are (tokens, heads, dim)."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
+    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa)
     result = attention.flash_attn_varlen_func(
         q,
         k,
@@ -95,6 +96,7 @@ def flash_attn_varlen_func(
         causal=causal,
         **_descales(k, q_descale, k_descale, v_descale),
         softcap=softcap,
+        sm_margin=sm_margin,
         num_splits=splits(num_splits, k),
         deterministic=deterministic,
         return_lse=return_attn_probs,
@@ -135,7 +137,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v in place. After the LSE come the two buffers of the splits, which are empty."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
+    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa)
     refuse(rotary_seqlens=rotary_seqlens, cache_leftpad=cache_leftpad, scheduler_metadata=scheduler_metadata)
     check_hint("max_seqlen_q", max_seqlen_q)
     out, lse = kvcache.flash_attn_with_kvcache(
@@ -155,6 +157,7 @@ def flash_attn_with_kvcache(
         causal=causal,
         **_descales(k_cache, q_descale, k_descale, v_descale),
         softcap=softcap,
+        sm_margin=sm_margin,
     )
     return (*_with_lse(out, lse, k_cache), lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 

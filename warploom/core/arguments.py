@@ -34,6 +34,7 @@ Tiling = Config | tuple[Config | None, Config | None] | None  # the forward's, o
 NO_WINDOW = (-1, -1)
 MAX_SPLITS = 256
 _WIDEST_WINDOW = 2**62  # it hides no key, and fits an operator's int64
+_WIDEST_MARGIN = 2**16  # no GPU has more SMs
 
 
 def make_problem(
@@ -59,6 +60,7 @@ def make_problem(
     page_table: Tensor | None = None,
     num_splits: int | None = None,
     config: Tiling = None,
+    sm_margin: int = 0,
     is_cache: bool = False,
 ) -> Problem:
     cast_to = None
@@ -121,6 +123,8 @@ def make_problem(
     if config is not None or traced_scale is not None or cast_to is not None:
         configs = Configs() if config is None else _configs(config)
         problem = problem._replace(configs=configs, traced_scale=traced_scale, cast_to=cast_to)
+    if type(sm_margin) is not int or sm_margin:
+        problem = problem._replace(sm_margin=min(check_count("sm_margin", sm_margin), _WIDEST_MARGIN))
     return problem
 
 

@@ -80,6 +80,7 @@ class Problem(NamedTuple):
     # A graph reads a scale that varies from this float64 scalar on the CPU, and ignores `scale`.
     traced_scale: Tensor | None = None
     cast_to: torch.dtype | None = None  # autocast's dtype for out, if the call computes in its cache's
+    sm_margin: int = 0  # SMs that the persistent kernels leave free
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from warploom.core.arguments import Scale, make_problem
 from warploom.core.checks import check_count, check_flag, check_local
 from warploom.core.conditions import is_traced
+from warploom.core.transforms import FirstOrder, Results, map_by_heads
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
-from warploom.interface.transforms import FirstOrder, Results, map_by_heads
 from warploom.reference.merge import merge_attention
 
 _ALL = slice(None)
@@ -35,6 +35,7 @@ def ring_attention(
     learnable_sink: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    sm_margin: int = 0,
 ) -> Any:
     """Attention over a sequence that is shared among the ranks of `group`. Every rank must call it.
 
@@ -47,7 +48,7 @@ def ring_attention(
     )
     q, k, v = problem.q, problem.k, problem.v  # autocast may have cast them
     scale = problem.scale if problem.traced_scale is None else problem.traced_scale.item()
-    options = {"softmax_scale": scale, "softcap": softcap}
+    options = {"softmax_scale": scale, "softcap": softcap, "sm_margin": check_count("sm_margin", sm_margin)}
     if problem.fp8:
         raise TypeError(f"k is {k.dtype}, and ring_attention does not take FP8")
     ring = _Ring.of(group, causal, check_flag("zigzag", zigzag))

@@ -41,6 +41,7 @@ def flash_attn_func(
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
     config: Tiling = None,
+    sm_margin: int = 0,
 ) -> Any:
     """Attention over (batch, length, heads, dim) tensors. Returns `out`, or `(out, lse)` with `return_lse`.
 
@@ -48,6 +49,7 @@ def flash_attn_func(
     (left, right), `causal` sets right to 0, and the offset is `len_k - len_q` if `bottom_right`, else 0.
     k and v may have fewer heads than q. A row that sees no key gives 0, with an LSE of -inf.
     `precise` keeps the gradients accurate where a flash backward loses them: see docs/precise.md.
+    `sm_margin` leaves so many SMs free, for communication that runs beside the call. It changes no result.
     """
     problem = make_problem(
         q,
@@ -65,6 +67,7 @@ def flash_attn_func(
         k_descale=k_descale,
         v_descale=v_descale,
         config=config,
+        sm_margin=sm_margin,
     )
     return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
@@ -98,6 +101,7 @@ def flash_attn_varlen_func(
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
     config: Tiling = None,
+    sm_margin: int = 0,
 ) -> Any:
     """Attention over sequences of different lengths, with the options of `flash_attn_func`.
 
@@ -130,6 +134,7 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
         config=config,
+        sm_margin=sm_margin,
     )
     return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 

@@ -20,6 +20,12 @@ _REBUILD = "build it again with `warploom precompile --bundle`, in a new folder"
 class Route:
     target: Target
     spec: KernelSpec
+    signature: Signature | None = None  # so that the backward need not make it again
+    pads: bool = False
+
+    def backward(self, problem: Problem, deterministic: bool) -> "Route":
+        spec = spec_for("backward", problem, self.target.arch, deterministic, self.signature)
+        return Route(self.target, spec, self.signature, self.pads)
 
 
 def route(problem: Problem, kind: Pass = "forward", deterministic: bool = False) -> Route | None:
@@ -31,11 +37,12 @@ def route(problem: Problem, kind: Pass = "forward", deterministic: bool = False)
         fall_back(
             no_kernels(problem.q), None, "torch's fused kernels where it can, and else its reference path"
         )
-    elif isinstance(chosen := choose(problem, kind, target.arch, deterministic), str):
+        return None
+    signature = signature_of(problem)
+    if isinstance(chosen := choose(problem, kind, target.arch, deterministic, signature), str):
         fall_back(chosen, target)
-    else:
-        return Route(target, chosen)
-    return None
+        return None
+    return Route(target, chosen, signature, signature.pads)
 
 
 def is_empty(problem: Problem) -> bool:
@@ -46,19 +53,23 @@ def is_empty(problem: Problem) -> bool:
     )
 
 
-def choose(problem: Problem, kind: Pass, arch: str, deterministic: bool = False) -> KernelSpec | str:
+def choose(
+    problem: Problem, kind: Pass, arch: str, deterministic: bool = False, signature: Signature | None = None
+) -> KernelSpec | str:
     """A pass's kernel, or the reason why it has none."""
     ordered = kind == "backward" and (deterministic or torch.are_deterministic_algorithms_enabled())
     active = bundle.active()
-    chosen = kernel_for(signature_of(problem), kind, arch, ordered, active)
+    chosen = kernel_for(signature or signature_of(problem), kind, arch, ordered, active)
     if active and not isinstance(chosen, str) and (chosen.revision < REVISION or chosen.precise):
         _check_age(active, chosen, problem)
     return chosen
 
 
-def spec_for(kind: Pass, problem: Problem, arch: str, deterministic: bool = False) -> KernelSpec:
+def spec_for(
+    kind: Pass, problem: Problem, arch: str, deterministic: bool = False, signature: Signature | None = None
+) -> KernelSpec:
     """For a problem that is known to have a kernel."""
-    if isinstance(chosen := choose(problem, kind, arch, deterministic), str):
+    if isinstance(chosen := choose(problem, kind, arch, deterministic, signature), str):
         raise NotImplementedError(f"no {arch} kernel takes this call: {chosen}")
     return chosen
 
@@ -75,7 +86,15 @@ def kernel_for(
         if config not in tuning.legal_configs(spec):
             raise ValueError(f"config is {config}, which {spec.name} cannot have: see `warploom tune --list`")
         spec = spec._replace(config=config)
-    return (active and active.find(spec, config)) or spec
+    if not active:
+        return spec
+    tuned = active.find(spec, spec.config) if signature.bucket and not config else None
+    found = tuned or active.find(spec, config)
+    if signature.pads and (not found or any(each.revision == 0 for each in active.entries)):
+        return (
+            f"the head dims {signature.dims} need padding, and the bundle was not built for that: {_REBUILD}"
+        )
+    return found or spec
 
 
 def _check_age(active: bundle.Bundle, spec: KernelSpec, problem: Problem) -> None:

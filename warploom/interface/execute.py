@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from warploom.core.head_dims import padded, trimmed, with_padded_dims
 from warploom.core.layouts import overlap
 from warploom.core.problem import Problem
 from warploom.interface import launch
@@ -21,6 +22,10 @@ def forward(
     """
     if route is None:
         return reference.forward(problem)
+    if route.pads:
+        whole, _ = with_padded_dims(problem)
+        out, lse, *precision = launch.forward(whole, route)
+        return trimmed(out, problem.v), lse, *(trimmed(x, problem.v) for x in precision[:1]), *precision[1:]
     if out is not None or lse is not None:
         out, lse = _clear_of(problem.tensors, out, lse)
     return launch.forward(problem, route, out, lse)
@@ -40,6 +45,11 @@ def backward(
     if route is None:
         with reference.in_a_fixed_order(problem, deterministic):
             return reference.backward(problem, out, lse, d_out, d_lse)
+    if route.pads:
+        whole, step = with_padded_dims(problem)
+        out, d_out, *precision[:1] = (padded(x, step) for x in (out, d_out, *precision[:1]))
+        dq, dk, dv, d_sink = launch.backward(whole, route, out, lse, d_out, d_lse, NO_BUFFERS, precision)
+        return trimmed(dq, problem.q), trimmed(dk, problem.k), trimmed(dv, problem.v), d_sink
     if buffers is not NO_BUFFERS:
         buffers = Buffers(*_clear_of((*problem.tensors, *results, d_out, d_lse), *buffers))
     return launch.backward(problem, route, out, lse, d_out, d_lse, buffers, precision)

@@ -65,6 +65,7 @@ def flash_attn_with_kvcache(
     v_descale: Tensor | None = None,
     out: Tensor | None = None,
     config: Tiling = None,
+    sm_margin: int = 0,
 ) -> Any:
     """Write k and v into the cache after each sequence's `cache_seqlens` rows, and attend to all of them.
 
@@ -116,6 +117,7 @@ def flash_attn_with_kvcache(
         k_descale=k_descale,
         v_descale=v_descale,
         config=config,
+        sm_margin=sm_margin,
         is_cache=True,
     )
     rotary = check_rotary(q, k, rotary_cos, rotary_sin, rotary_interleaved)

@@ -47,8 +47,8 @@ def forward(
         residual = allocate(problem.out_shape, q.dtype, device)
         row_state = allocate((len(ROW_STATE), *_by_head(lse).shape), torch.float32, device)
     splits = split_count(spec, problem, target.sm_count) if spec.serving else 1
-    left, right = _window(spec, problem)
-    made = _Made(problem, target.sm_count, left, right, splits, out, lse, residual, row_state)
+    (left, right), sm_count = _window(spec, problem), _sms(problem, route)
+    made = _Made(problem, sm_count, left, right, splits, out, lse, residual, row_state)
     target.function(spec)(*_layout(spec, device).arguments(made))
     return (out, lse) if residual is None or row_state is None else (out, lse, residual, row_state)
 
@@ -64,19 +64,19 @@ def backward(
     precision: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     q, k, v, sink = problem.q, problem.k, problem.v, problem.sink
-    target, spec = route.target, route.spec
-    dq, dk, dv = (
-        writable(buffer, x.shape, x.dtype, x.device) for buffer, x in zip(buffers, (q, k, v), strict=True)
-    )
-    sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, q.device)
+    target, spec, device, dtype = route.target, route.spec, q.device, q.dtype
+    dq = writable(buffers.dq, q.shape, dtype, device)
+    dk = writable(buffers.dk, k.shape, dtype, device)
+    dv = writable(buffers.dv, v.shape, dtype, device)
+    sink_terms = None if sink is None else allocate(problem.lse_shape, torch.float32, device)
     (left, right), (residual, row_state) = _window(spec, problem), precision or (None, None)
-    out, d_out = readable(_cast(out, q.dtype)), _cast(d_out, q.dtype)
+    out, d_out = readable(_cast(out, dtype)), _cast(d_out, dtype)
     splits = backward_splits(spec, problem, target.sm_count) if spec.revision else 1
     made = _Made(
-        problem, target.sm_count, left, right, splits, out, lse, residual, row_state,
+        problem, _sms(problem, route), left, right, splits, out, lse, residual, row_state,
         d_out, dq, dk, dv, d_lse, sink_terms,
     )  # fmt: skip
-    target.function(spec)(*_layout(spec, q.device).arguments(made))
+    target.function(spec)(*_layout(spec, device).arguments(made))
     if sink is None or sink_terms is None:
         return dq, dk, dv, None
     return dq, dk, dv, _by_head(sink_terms).sum((0, 2)).to(sink.dtype)
@@ -102,6 +102,12 @@ class _Made:
     d_lse: Tensor | None = None
     sink_terms: Tensor | None = None
     nothing: None = None
+
+
+def _sms(problem: Problem, route: Route) -> int:
+    """For the persistent grid. Splits follow the whole GPU, so that a margin changes no bit."""
+    spare = route.target.sm_count - problem.sm_margin
+    return spare if spare > 0 else 1
 
 
 def _window(spec: KernelSpec, problem: Problem) -> tuple[int, int]:

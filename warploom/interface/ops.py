@@ -18,8 +18,8 @@ from warploom.core.checks import check_like
 from warploom.core.conditions import is_subclass
 from warploom.core.dropout import check_dropout
 from warploom.core.problem import Dropout, Problem
+from warploom.core.transforms import FirstOrder, Results, map_by_heads, map_in_turn, record
 from warploom.interface import dispatch, execute
-from warploom.interface.transforms import FirstOrder, Results, map_by_heads, map_in_turn, record
 from warploom.kernels.spec import ROW_STATE, Config
 from warploom.reference.attention.passes import without_autocast
 
@@ -54,6 +54,7 @@ class Arguments(NamedTuple):
     backward_config: list[int] | None
     dropped: Tensor | None = None
     traced_scale: Tensor | None = None  # stands for softmax_scale
+    sm_margin: int = 0
 
     def with_scale_read(self) -> "Arguments":
         if self.traced_scale is None:
@@ -100,6 +101,7 @@ def flatten(problem: Problem, deterministic: bool) -> Arguments:
         *configs,
         problem.dropped,
         problem.traced_scale,
+        problem.sm_margin,
     ]
     return Arguments(*fields)
 
@@ -156,13 +158,14 @@ _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     float: "float",
+    int: "SymInt",
     int | None: "SymInt?",
     bool: "bool",
     list[int] | None: "int[]?",
 }
+_DEFAULTS = {name: f"={value}" for name, value in Arguments._field_defaults.items()}
 _ARGUMENTS = ", ".join(
-    f"{_TYPES[kind]} {name}{'=None' if name in Arguments._field_defaults else ''}"
-    for name, kind in Arguments.__annotations__.items()
+    f"{_TYPES[kind]} {name}{_DEFAULTS.get(name, '')}" for name, kind in Arguments.__annotations__.items()
 )
 _UPSTREAM = ", ".join(f"{_TYPES[kind]} {name}" for name, kind in Upstream.__annotations__.items())
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from warploom.core.head_dims import TMA_BYTES
 from warploom.core.problem import Configs, Problem
 from warploom.kernels import tuning
 from warploom.kernels.spec import FP8, NO_CONFIG, KernelSpec, Mask, Pass
@@ -14,11 +15,13 @@ from warploom.store import tables
 PAGE_STEP = 16
 # Small tiles suit a narrow window, and short sequences if there are enough of them for their time to matter.
 NARROW_WINDOW, SHORT_ROWS, SHORT_BATCH = 512, 64, 16
+# Heads in a tile of the training forward, where the group allows. A tile then spans a quarter of the
+# positions, and so wastes less at a mask's edge and a sequence's end. More would gain little.
+TRAINING_PACK = 4
 MAX_ROWS = 2**29  # so that a row, an offset and a window add up within 32 bits
 NO_DROPOUT = "dropout_p is not 0, and the kernels have no dropout"
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
-_TMA_BYTES = 16  # it moves this many at a time
 _FP8_PADDING = 64
 _MOST_PACKED = 64
 _MAX_TILES = 2**30
@@ -44,6 +47,9 @@ class Signature(NamedTuple):
     configs: Configs
     for_serving: Serving | None
     excess: str | None  # why a size or a value is beyond the kernels
+    pads: bool  # the host must pad a head dim
+    can_pack: bool
+    bucket: tables.Bucket | None  # of the lengths and the group, if a tuning table tells those apart
     # The rest go into the kernel's spec as they are.
     mask: Mask
     bottom_right: bool
@@ -61,7 +67,9 @@ _SPEC_FIELDS = [name for name in Signature._fields if name in KernelSpec._fields
 def signature_of(problem: Problem) -> Signature:
     """Every eager call makes one, so it spares what it can."""
     q, left, right, ragged = problem.q, problem.left, problem.right, problem.ragged
-    q_shape, v_shape, mask = q.shape, problem.v.shape, _mask(left, right)
+    q_shape, v_shape, k_dtype = q.shape, problem.v.shape, problem.k.dtype
+    dims, group = (q_shape[-1], v_shape[-1]), q_shape[-2] // v_shape[-2]
+    mask: Mask = "window" if left is not None or right else "full" if right is None else "causal"
     alibi, softcap = problem.alibi_slopes is not None, problem.softcap > 0
     offset_matters = problem.bottom_right and (mask != "full" or alibi)
     bottom_right = offset_matters and (ragged or q_shape[1] != v_shape[1])
@@ -70,21 +78,22 @@ def signature_of(problem: Problem) -> Signature:
     if mask == "window":
         short = left is not None and right is not None and left + right < NARROW_WINDOW
     else:
-        short = problem.batch >= SHORT_BATCH and _mean_rows(problem.batch, q_shape, v_shape) <= SHORT_ROWS
+        short = problem.batch >= SHORT_BATCH and max(_mean_rows(problem)) <= SHORT_ROWS
     serving = _serving(problem, mask, offset_matters) if problem.serving else None
-    excess = _excess(problem, q_shape, v_shape)
+    excess, pads = _excess(problem, q_shape, v_shape), (dims[0] | dims[1]) * k_dtype.itemsize % TMA_BYTES > 0
+    bucket_of = tables.bucketing()
+    bucket = bucket_of(*_mean_rows(problem), group) if bucket_of else None
     return tuple.__new__(Signature, (
-        q.dtype, problem.k.dtype, (q_shape[-1], v_shape[-1]), problem.configs, serving, excess,
+        q.dtype, k_dtype, dims, problem.configs, serving, excess, pads, group % TRAINING_PACK == 0, bucket,
         mask, bottom_right, ragged, softcap, alibi, prescale, problem.precise, short,
     ))  # fmt: skip
 
 
-def _mask(left: int | None, right: int | None) -> Mask:
-    return "window" if left is not None or right else "full" if right is None else "causal"
-
-
-def _mean_rows(batch: int, *shapes: tuple[int, ...]) -> float:
-    return max(math.prod(shape[:-2]) for shape in shapes) / batch
+def _mean_rows(problem: Problem) -> tuple[int, int]:
+    """Of q and of k, rounded up."""
+    batch = problem.batch or 1
+    len_q, len_k = (x.shape[1] if x.ndim == 4 else -(-x.shape[0] // batch) for x in (problem.q, problem.k))
+    return len_q, len_k
 
 
 def _serving(problem: Problem, mask: Mask, offset_matters: bool) -> Serving:
@@ -121,10 +130,13 @@ def obstacle(signature: Signature) -> str | None:
         return signature.excess
     if signature.k_dtype not in _DTYPES:
         return f"k is {signature.k_dtype}, and the kernels take bfloat16, float16 and float8_e4m3fn"
-    step, most = _TMA_BYTES // signature.k_dtype.itemsize, tuning.MAX_HEAD_DIM
+    step, most = TMA_BYTES // signature.k_dtype.itemsize, tuning.MAX_HEAD_DIM
+    is_paged = signature.for_serving and signature.for_serving.page_size is not None
     for name, dim in zip("qv", signature.dims, strict=True):
-        if dim % step or dim > most:
-            return f"{name} has head dim {dim}, and the kernels take multiples of {step} up to {most}"
+        if dim > most:
+            return f"{name} has head dim {dim}, and the kernels take up to {most}"
+        if dim % step and is_paged:  # to pad it would copy every page of the pool
+            return f"{name} has head dim {dim}, and with pages the kernels take multiples of {step}"
     if (serving := signature.for_serving) and (serving.page_size or 0) % PAGE_STEP:
         return f"k has pages of {serving.page_size} rows, and the kernels take multiples of {PAGE_STEP}"
     return None
@@ -138,7 +150,9 @@ def default_kernel(signature: Signature, kind: Pass, arch: str, deterministic: b
     spec = KernelSpec(kind, arch, dtype, qk_dim, v_dim, NO_CONFIG, deterministic=deterministic, **fields)
     if kind == "forward" and signature.for_serving:
         return _serving_kernel(spec, signature.for_serving, fp8=_DTYPES[signature.k_dtype] == FP8)
-    return spec._replace(config=tables.config_for(spec))
+    if kind == "forward" and signature.can_pack:
+        spec = spec._replace(pack=TRAINING_PACK)
+    return spec._replace(config=tables.config_for(spec, signature.bucket))
 
 
 def _serving_kernel(spec: KernelSpec, serving: Serving, fp8: bool) -> KernelSpec:

@@ -50,10 +50,10 @@ class KernelSpec(NamedTuple):
     deterministic: bool = False
     precise: bool = False
     short: bool = False  # tiled for short sequences, or a narrow window. It takes any length all the same.
-    serving: bool = False  # a ragged forward that can split the keys. Only it has the fields below.
-    pack: int = 1  # pack_gqa: heads in a tile. Row r is head r % pack of position r // pack
-    page_rows: int = 0  # keys that one copy takes from a page, or 0 if there is no page table
-    fp8_cache: bool = False  # k and v are FP8
+    serving: bool = False  # a ragged forward that can split the keys
+    pack: int = 1  # pack_gqa: heads in a forward's tile. Row r is head r % pack of position r // pack
+    page_rows: int = 0  # for serving: keys that one copy takes from a page, or 0 if there is no page table
+    fp8_cache: bool = False  # for serving: k and v are FP8
     revision: int = REVISION  # only a bundle's kernels can have an earlier one
 
     @property

@@ -12,7 +12,6 @@ from warploom.kernels.hopper import budget as hopper
 from warploom.kernels.spec import CONVERTED_STAGES, FP8, Config, KernelSpec, Pass, round_up
 
 MAX_HEAD_DIM = 256
-HEAD_DIM_STEP = 8  # TMA moves 16 bytes at a time
 _DIM_STEPS = {"forward": 16, "backward": 32}
 _HEIGHTS, _WIDTHS, _STAGES, _CTAS = (64, 128, 192, 256, 512), range(32, 257, 16), range(1, 5), (1, 2)
 

@@ -59,7 +59,7 @@ class Bundle:
         self._binaries: dict[KernelSpec, Binary] = {}
 
     def alternatives(self, spec: KernelSpec) -> list[KernelSpec]:
-        """The bundle's kernels for the same job, best first. They may suit other lengths or wider heads."""
+        """The bundle's kernels for the same job, best first. They may suit other lengths, dims or groups."""
         return next(self._groups(spec), [])
 
     def find(self, spec: KernelSpec, config: Config | None = None) -> KernelSpec | None:
@@ -68,8 +68,10 @@ class Bundle:
         return next((each for each in kernels if config in (None, each.config)), None)
 
     def _groups(self, spec: KernelSpec) -> Iterator[list[KernelSpec]]:
-        for short, padded in itertools.product((spec.short, not spec.short), (spec, tuning.widened(spec))):
-            if group := self._by_task.get(_task(padded._replace(short=short))):
+        packs = (spec.pack,) if spec.serving else dict.fromkeys((spec.pack, 1))
+        paddings = spec, tuning.widened(spec)
+        for short, padded, pack in itertools.product((spec.short, not spec.short), paddings, packs):
+            if group := self._by_task.get(_task(padded._replace(short=short, pack=pack))):
                 yield group
 
     def read(self, spec: KernelSpec) -> Binary:

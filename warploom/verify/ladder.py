@@ -29,19 +29,26 @@ _CALLS = {
     "plain-128": Workload(_UNEVEN),
     "causal-64": Workload(_UNEVEN, dims=(64, 64), options=_CAUSAL),
     "causal-128": Workload(_UNEVEN, (2, 1), options=_CAUSAL),
+    "grouped-64": Workload(_UNEVEN, (8, 1), dims=(64, 64), options=_CAUSAL, sinks=True),
+    "grouped-128": Workload(_UNEVEN, (4, 1), options=_CAUSAL),
     "bottom-right": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL),
     "strided": Workload(_UNEVEN * 2, (2, 1), options=_CAUSAL, dtype=_HALF, strided=True),
     "dim-32": Workload(_UNEVEN, dims=(32, 32), dtype=_HALF),
+    "dim-43": Workload(_UNEVEN, dims=(43, 43), options=_CAUSAL, dtype=_HALF),
     "dim-72": Workload(_UNEVEN, dims=(72, 72), options=_CAUSAL),
     "dim-96": Workload(_UNEVEN, dims=(96, 96), dtype=_HALF),
     "dim-192-128": Workload(_UNEVEN, dims=(192, 128), options=_CAUSAL),
     "dim-208": Workload(_UNEVEN, dims=(208, 208)),
     "dim-256": Workload(_UNEVEN, dims=(256, 256), options=_CAUSAL),
+    "grouped-256": Workload(_UNEVEN, (4, 1), dims=(256, 256), options=_CAUSAL),
     "window": Workload(((780, 2900),), options={"window_size": (600, 9)}),
     "narrow-window": Workload(_UNEVEN, dims=(64, 64), options={"window_size": (127, 0)}, sinks=True),
     "packed": Workload(_DOCUMENTS, (2, 1), options=_CAUSAL, packed=True),
+    "packed-grouped": Workload(_DOCUMENTS, (4, 1), options=_CAUSAL, packed=True),
     "short-sequences": Workload(_SHORT, options=_CAUSAL, packed=True),
     "deterministic": Workload(_DOCUMENTS, (2, 1), options=_CAUSAL, packed=True, deterministic=True),
+    "split-queries": Workload(((6000, 500),), (2, 1), dtype=_HALF),
+    "split-group": Workload(((3000, 3000),), (6, 1), dims=(64, 64), options=_CAUSAL, deterministic=True),
     "softcap": Workload(_UNEVEN, options={**_CAUSAL, "softcap": 5.0}),
     "alibi": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL, alibi=True),
     "negative-scale": Workload(_UNEVEN, dims=(64, 128), options={**_CAUSAL, "softmax_scale": -0.125}),
@@ -54,15 +61,17 @@ _CALLS = {
     "fp8": Workload(_UNEVEN, options=_CAUSAL, dtype=_FP8, fp8_cache=True),
     "fp8-256": Workload(_UNEVEN, dims=(256, 256), options=_CAUSAL, dtype=_FP8, fp8_cache=True),
 }
+# Their backward has too few key tiles on purpose: its splits fill the SMs.
+SPLIT = "split-queries/backward", "split-group/backward"
 
 
 def rungs(place: Place) -> dict[str, tuple[Workload, Pass]]:
     found: dict[KernelSpec, tuple[str, tuple[Workload, Pass]]] = {}
     for name, call in _CALLS.items():
         for kind in call.passes:
-            spec = call.spec(kind, place.arch)
-            sized = _shrunk(call) if place.toy else _grown(call, spec, place.sm_count)
-            found.setdefault(spec, (f"{name}/{kind}", (sized, kind)))
+            spec, rung = call.spec(kind, place.arch), f"{name}/{kind}"
+            whole = call if rung in SPLIT else _grown(call, spec, place.sm_count)
+            found.setdefault(spec, (rung, (_shrunk(call) if place.toy else whole, kind)))
     return dict(found.values())
 
 

@@ -125,7 +125,7 @@ class Cluster(Record):
 
     def split_rows(self, stream: Stream) -> Stream:
         """Each CTA of a pair loads its own rows of each tile."""
-        return self._split(stream, stream.shape.rows, 0)
+        return self._split(stream, stream.shape.positions, 0)
 
     def split_columns(self, stream: Stream) -> Stream:
         return self._split(stream, 0, stream.shape.columns)

@@ -16,7 +16,7 @@ from warploom.kernels.common.epilogue import Outputs, ResultRow
 from warploom.kernels.common.precise import output_part
 from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.tma import Place, TileShape
-from warploom.kernels.common.tracing import Record
+from warploom.kernels.common.tracing import Record, quotient
 from warploom.kernels.spec import KernelSpec
 
 Reader = Callable[[Int32], cute.Tensor]  # a chunk of the thread's finished row, by its first column
@@ -24,7 +24,8 @@ _STAGES = 2
 
 
 def panel_shape(spec: KernelSpec) -> TileShape:
-    return TileShape(LANES, *[tma.panel_width(out_columns(spec))] * 2)
+    width = tma.panel_width(out_columns(spec))
+    return TileShape(LANES, width, width, pack=spec.pack)
 
 
 class TmaEpilogue(Record):
@@ -36,7 +37,7 @@ class TmaEpilogue(Record):
         self._spec, self._maps, self._shape = spec, outputs.maps, panel_shape(spec)
         self._buffer = tma.allocate(smem, element_type(spec), _STAGES * self._shape.size)
         self._panels = Channel(smem, _STAGES, consumer_warps=1, producer_warps=tmem.WARPS)
-        self.channels = [self._panels]
+        self.channels = [self._panels, *self._maps]
 
     def stager(self) -> mma.Stager:
         return mma.Stager(self._buffer, self._shape)
@@ -63,21 +64,20 @@ class TmaEpilogue(Record):
             for half in cutlass.range(halves, unroll=1):
                 for part in cutlass.range_constexpr(len(self._maps)):
                     for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
-                        self._send_panel(part, tile.result_place(first_row + half * LANES), column)
+                        position = quotient(first_row + half * LANES, self._shape.pack)
+                        self._send_panel(part, tile.result_place(position), column)
             tile = tiles.next()
 
     def _send_panel(self, part: int, place: Place, column: Int32) -> None:
         self._panels.wait()
         panel = self._shape.at(self._buffer, _STAGES)[None, None, self._panels.stage]
-        tma.send_slab(
-            self._maps[part], panel, self._shape.panel, place._replace(column=column), self._spec.ragged
-        )
+        tma.send_slab(self._maps[part], panel, self._shape, place._replace(column=column), self._spec.ragged)
         tma.wait_for_slabs()
         self._panels.release()
 
 
 class DirectEpilogue(Record):
-    """For serving, where a tile's rows belong to several heads or to a split. Each thread writes its own."""
+    """For serving, where a tile may be a split, or pack any number of heads. Each thread writes its own."""
 
     warps = 0
 

@@ -33,9 +33,15 @@ class Fragment(Record):
         """The same values where the rows cycle through `pack` heads. Its rows count positions."""
         if pack == 1:
             return self
-        twin, rows = copy.copy(self), [self.first_row + offset for offset in self.row_offsets]
-        twin.first_row, twin.row_offsets = 0, [quotient(row, pack) for row in rows]
-        twin.head_offsets = [row - quotient(row, pack) * pack for row in rows]
+        twin = copy.copy(self)
+        if any(offset % pack for offset in self.row_offsets):
+            rows = [self.first_row + offset for offset in self.row_offsets]
+            twin.first_row, twin.row_offsets = 0, [quotient(row, pack) for row in rows]
+            twin.head_offsets = [row - quotient(row, pack) * pack for row in rows]
+        else:  # a thread has one head, which saves it registers
+            twin.first_row = quotient(self.first_row, pack)
+            twin.row_offsets = [offset // pack for offset in self.row_offsets]
+            twin.head_offsets = (self.first_row - twin.first_row * pack,) * self.height
         return twin
 
     def clone(self) -> Self:

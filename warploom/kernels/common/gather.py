@@ -1,52 +1,13 @@
-"""Tiles whose rows are not adjacent in their tensor: a group's query heads (pack_gqa), and pages."""
+"""Tiles whose rows lie in the pages of a KV cache."""
 
 from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
-from cutlass.cute.nvgpu import cpasync
 
 from warploom.kernels.common import tma
-from warploom.kernels.common.tma import Mapped, Place, Rider, Stream, TileShape
+from warploom.kernels.common.tma import Place, Rider, Stream
 from warploom.kernels.common.tracing import at_caller, ceil_quotient, greatest, least, quotient, variables
-
-
-def _pack_gqa_panel(shape: TileShape, pack: int) -> cute.Layout:
-    """(positions, columns, heads)."""
-    return cute.make_layout(
-        (shape.rows // pack, shape.panel, pack), stride=(pack * shape.panel, 1, shape.panel)
-    )
-
-
-def map_pack_gqa(q: cute.Tensor, shape: TileShape, pack: int) -> Mapped:
-    panel = _pack_gqa_panel(shape, pack)
-    layout = cute.make_composed_layout(shape.swizzle(), 0, panel)
-    atom, coordinates = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), q, layout, panel.shape)
-    return Mapped(atom, coordinates, q)
-
-
-class PackGqaStream(Stream):
-    """Queries of the heads that share a key head, so that its K and V are read once for them all."""
-
-    def __init__(self, *arguments: Any, pack: int) -> None:
-        super().__init__(*arguments)
-        self._pack = pack
-
-    def copy(self, place: Place, rider: Rider | None, barrier: cute.Pointer) -> None:
-        shape, source, layout = self.shape, self.source, _pack_gqa_panel(self.shape, self._pack)
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(
-                barrier, cute.size(layout) * shape.panels * shape.itemsize
-            )
-        for column in range(0, shape.columns, shape.panel):
-            panel = cute.make_tensor(self.tile.iterator + shape.offset(0, column), layout)
-            entry = source.coordinates[None, None, None, source.entry(place)]
-            box = cute.local_tile(
-                cute.domain_offset((place.row, column, place.head), entry), layout.shape, (0, 0, 0)
-            )
-            grouped = (cute.group_modes(x, 0, 3) for x in (panel, box))
-            near, far = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *grouped)
-            cute.copy(source.atom, far, near, tma_bar_ptr=barrier)
 
 
 class PagedStream(Stream):
@@ -78,5 +39,5 @@ class PagedStream(Stream):
         page, row = (cute.arch.shuffle_sync(self._own_box[field], box) for field in range(2))
         place = Place(row, head, greatest(page, 0), self._box_rows)  # `partition` clamps it from above
         rows = tma.part(self.tile, self._box_rows, box, self.shape.columns)
-        near, far = self.source.partition(rows, self.shape.panel, place)
+        near, far = self.source.partition(rows, self.shape, place)
         self.copy_panels(far, near, barrier)

@@ -9,7 +9,7 @@ from cutlass import Int32, cute
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, Options, cache_type, element_type, itemsize, weight_type
 from warploom.kernels.common.fp8 import Converted, Descales, Transposed, Widened
-from warploom.kernels.common.gather import PackGqaStream, PagedStream, map_pack_gqa
+from warploom.kernels.common.gather import PagedStream
 from warploom.kernels.common.mask import seen_rows
 from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.scores import ScoreChain
@@ -32,7 +32,8 @@ class InputShapes(NamedTuple):
         q = TileShape.widest(config.tile_q // config.ctas, spec.qk_dim, itemsize(element_type(spec)))
         k = TileShape.widest(config.tile_k // config.ctas, spec.qk_dim, size)
         v = TileShape.widest(config.tile_k, round_up(spec.v_dim, 16 * config.ctas) // config.ctas, size)
-        return InputShapes(*(shape._replace(panel=panel or shape.panel) for shape in (q, k, v)))
+        shapes = q._replace(pack=spec.pack), k, v
+        return InputShapes(*(shape._replace(panel=panel or shape.panel) for shape in shapes))
 
 
 class Sources(NamedTuple):
@@ -44,7 +45,7 @@ class Sources(NamedTuple):
 
     @staticmethod
     def of(spec: KernelSpec, call: Call, shapes: InputShapes) -> "Sources":
-        q = map_pack_gqa(call.q, shapes.q, spec.pack) if spec.pack > 1 else Mapped.of(call.q, shapes.q)
+        q = Mapped.of(call.q, shapes.q)
         k, v = (
             Mapped.of_rows(x, box._replace(rows=spec.page_rows or box.rows), seen_rows(spec, call)[1])
             for x, box in ((call.k, shapes.k), (call.v, shapes.v))
@@ -85,13 +86,12 @@ class Inputs(Record):
                 kinds, (element_type(spec), weight_type(spec)), shapes[1:], strict=True
             )
         ]
-        queries = partial(PackGqaStream, pack=spec.pack) if spec.pack > 1 else Stream
         keys = (
             partial(PagedStream, table=sources.page_table, box_rows=spec.page_rows)
             if spec.page_rows
             else Stream
         )
-        self.loaded: list[Stream] = [queries(smem, sources.q, shapes.q, q_buffer, 1, consumers)]
+        self.loaded: list[Stream] = [Stream(smem, sources.q, shapes.q, q_buffer, 1, consumers)]
         self.operands: list[Any] = list(self.loaded)
         # Spare rows of Q and K reach only scores that a select drops.
         for index, (kind, zero_tail) in enumerate(zip(kinds, (False, spec.ragged), strict=True)):

@@ -35,6 +35,7 @@ class TileShape(NamedTuple):
     columns: int
     panel: int  # columns in 128, 64 or 32 bytes
     itemsize: int = 2
+    pack: int = 1  # pack_gqa: row r is head r % pack of position r // pack
 
     @staticmethod
     def widest(rows: int, columns: int, itemsize: int) -> "TileShape":
@@ -47,6 +48,10 @@ class TileShape(NamedTuple):
     @property
     def size(self) -> int:
         return self.rows * self.columns
+
+    @property
+    def positions(self) -> int:
+        return self.rows // self.pack
 
     @property
     def vector(self) -> int:
@@ -88,6 +93,13 @@ class TileShape(NamedTuple):
 
     def swizzle(self) -> Any:
         return cute.make_swizzle((self.panel // self.vector).bit_length() - 1, 4, 3)
+
+    def box(self) -> cute.Layout:
+        """One panel as TMA moves it: (positions, columns), and then the heads if it packs some."""
+        if self.pack == 1:
+            return cute.make_layout((self.rows, self.panel), stride=(self.panel, 1))
+        shape = self.positions, self.panel, self.pack
+        return cute.make_layout(shape, stride=(self.pack * self.panel, 1, self.panel))
 
     def layout(self, stages: int) -> cute.Layout:
         """(rows, columns, stages)."""
@@ -132,9 +144,8 @@ class Mapped(NamedTuple):
     @staticmethod
     def of(tensor: cute.Tensor, box: TileShape, store: bool = False) -> "Mapped":
         op = cpasync.CopyBulkTensorTileS2GOp() if store else cpasync.CopyBulkTensorTileG2SOp()
-        panel = cute.make_layout((box.rows, box.panel), stride=(box.panel, 1))
-        layout = cute.make_composed_layout(box.swizzle(), 0, panel)
-        atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, layout, (box.rows, box.panel))
+        layout = cute.make_composed_layout(box.swizzle(), 0, box.box())
+        atom, coordinates = cpasync.make_tiled_tma_atom(op, tensor, layout, box.box().shape)
         return Mapped(atom, coordinates, tensor)
 
     @staticmethod
@@ -147,20 +158,28 @@ class Mapped(NamedTuple):
         part = Mapped.of(cute.make_tensor(cute.domain_offset((first, 0, 0, 0), tensor).iterator, layout), box)
         return Mapped(part.atom, cute.domain_offset((-first, 0, 0, 0), part.coordinates), tensor)
 
-    def prefetch(self) -> None:
+    def initialise(self) -> None:
+        """Fetch the map now, so that the first copy does not wait for it."""
         cpasync.prefetch_descriptor(self.atom)
 
     def entry(self, place: Place) -> Int32:
         return batch_entry(self.tensor.shape[3], place.sequence)
 
-    def partition(self, tile: cute.Tensor, panel: int, place: Place) -> tuple[cute.Tensor, cute.Tensor]:
-        """A (rows, columns) tile and its place in the tensor, each as (box, panels)."""
-        box = cute.size(tile, mode=[0]), panel
-        matrix = cute.domain_offset(
-            (place.row, place.column), self.coordinates[None, None, place.head, self.entry(place)]
+    def partition(self, tile: cute.Tensor, shape: TileShape, place: Place) -> tuple[cute.Tensor, cute.Tensor]:
+        """Rows of a tile of this shape, and their place in the tensor, each as (box, panels)."""
+        rows, columns = (cute.size(tile, mode=[mode]) for mode in range(2))
+        box = shape._replace(rows=rows).box()
+        axes, panels = (
+            cute.rank(box),
+            cute.make_layout(columns // shape.panel, stride=shape.offset(0, shape.panel)),
         )
-        near, far = (cute.group_modes(cute.local_tile(x, box, (0, None)), 0, 2) for x in (tile, matrix))
-        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), near, far)
+        entry = self.coordinates[None, None, None if shape.pack > 1 else place.head, self.entry(place)]
+        corner = cute.domain_offset((place.row, place.column, place.head)[:axes], entry)
+        far = cute.local_tile(corner, box.shape, (0, None, 0)[:axes])
+        near = cute.make_tensor(tile.iterator, cute.append(box, panels))
+        return cpasync.tma_partition(
+            self.atom, 0, cute.make_layout(1), *(cute.group_modes(x, 0, axes) for x in (near, far))
+        )
 
 
 class Stream(Channel):
@@ -190,7 +209,7 @@ class Stream(Channel):
 
     def initialise(self) -> None:
         super().initialise()
-        self.source.prefetch()
+        self.source.initialise()
         cute.arch.mbarrier_init(self._landed, 1)
 
     @property
@@ -210,8 +229,9 @@ class Stream(Channel):
             self.advance()
 
     def copy(self, place: Place, rider: "Rider | None", barrier: cute.Pointer) -> None:
-        size = self.shape.size * self.shape.itemsize + (rider.size if rider else 0)
-        near, far = self.source.partition(self.tile, self.shape.panel, place)
+        shape = self.shape
+        size = shape.positions * shape.pack * shape.columns * shape.itemsize + (rider.size if rider else 0)
+        near, far = self.source.partition(self.tile, shape, place)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
             if rider:
@@ -306,19 +326,19 @@ def part(
 
 
 @at_caller
-def store_slab(target: Mapped, slab: cute.Tensor, panel: int, place: Place, ragged: bool) -> None:
-    """A warp sends the rows that it has just written to shared memory. `wait_for_slabs` frees them."""
+def store_slab(target: Mapped, slab: cute.Tensor, shape: TileShape, place: Place, ragged: bool) -> None:
+    """A warp sends the rows that it has just written to a tile of this shape. `wait_for_slabs` frees them."""
     cute.arch.fence_view_async_shared()
     cute.arch.sync_warp()
-    send_slab(target, slab, panel, place, ragged)
+    send_slab(target, slab, shape, place, ragged)
 
 
 @at_caller
-def send_slab(target: Mapped, slab: cute.Tensor, panel: int, place: Place, ragged: bool) -> None:
+def send_slab(target: Mapped, slab: cute.Tensor, shape: TileShape, place: Place, ragged: bool) -> None:
     if ragged:
-        _store_maybe_partial(_Slab(target, slab, panel), place)
+        _store_maybe_partial(_Slab(target, slab, shape), place)
     else:
-        _store_whole(_Slab(target, slab, panel), place)
+        _store_whole(_Slab(target, slab, shape), place)
 
 
 @at_caller
@@ -328,15 +348,15 @@ def wait_for_slabs() -> None:
 
 
 class _Slab(Record):
-    def __init__(self, target: Mapped, tile: cute.Tensor, panel: int) -> None:
-        self.target, self.tile, self.panel = target, tile, panel
+    def __init__(self, target: Mapped, tile: cute.Tensor, shape: TileShape) -> None:
+        self.target, self.tile, self.shape = target, tile, shape
         self.rows, self.columns = (cute.size(tile, mode=[mode]) for mode in range(2))
 
 
 def _store_whole(slab: _Slab, place: Place) -> None:
-    near, far = slab.target.partition(slab.tile, slab.panel, place)
+    near, far = slab.target.partition(slab.tile, slab.shape, place)
     with cute.arch.elect_one():
-        for panel in range(slab.columns // slab.panel):
+        for panel in range(slab.columns // slab.shape.panel):
             cute.copy(slab.target.atom, near[None, panel], far[None, panel])
         cute.arch.cp_async_bulk_commit_group()
 
@@ -344,18 +364,21 @@ def _store_whole(slab: _Slab, place: Place) -> None:
 @cute.jit
 def _store_maybe_partial(slab: _Slab, place: Place) -> None:
     """TMA would write past the end of the sequence, so the lanes copy a partial slab themselves."""
-    if place.rows >= slab.rows:
+    pack = slab.shape.pack
+    if place.rows >= slab.rows // pack:
         _store_whole(slab, place)
     else:
-        matrix = slab.target.tensor[None, None, place.head, slab.target.entry(place)]
-        per_row = slab.columns // VECTOR
-        for vector in cutlass.range(cute.arch.lane_idx(), place.rows * per_row, WARP_SIZE, unroll=1):
+        entry, per_row = (
+            slab.target.tensor[None, None, None, slab.target.entry(place)],
+            slab.columns // VECTOR,
+        )
+        vectors = greatest(place.rows, 0) * (pack * per_row)
+        for vector in cutlass.range(cute.arch.lane_idx(), vectors, WARP_SIZE, unroll=1):
             row = quotient(vector, per_row)
-            piece = vector - row * per_row
+            piece, position = vector - row * per_row, quotient(row, pack)
             far_piece = quotient(place.column, VECTOR) + piece
-            if far_piece * VECTOR < matrix.shape[1]:
-                values = cute.make_rmem_tensor(VECTOR, matrix.element_type)
+            if far_piece * VECTOR < entry.shape[1]:
+                values = cute.make_rmem_tensor(VECTOR, entry.element_type)
                 cute.autovec_copy(cute.local_tile(slab.tile[row, None], (VECTOR,), (piece,)), values)
-                cute.autovec_copy(
-                    values, cute.local_tile(matrix[place.row + row, None], (VECTOR,), (far_piece,))
-                )
+                far = entry[place.row + position, None, place.head + row - position * pack]
+                cute.autovec_copy(values, cute.local_tile(far, (VECTOR,), (far_piece,)))

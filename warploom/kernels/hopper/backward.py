@@ -350,7 +350,7 @@ class KeyGradients(Record):
             tma.store_slab(
                 target,
                 rows,
-                stream.shape.panel,
+                stream.shape,
                 place._replace(column=self.column_part * columns),
                 pipe.spec.ragged,
             )
@@ -370,7 +370,8 @@ def consume(pipe: Pipeline, group: Int32) -> None:
 @cute.kernel
 def backward(shapes: Constexpr, tensors: Tensors, blocks: QueryBlocks, work: Work) -> None:
     pipe = Pipeline(shapes, tensors, work)
-    initialise_together(pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.dq, pipe.row_sums, pipe.tiles)
+    channels = pipe.k, pipe.v, pipe.q, pipe.d_out, pipe.dq, pipe.row_sums, pipe.tiles
+    initialise_together(*channels, tensors.dk, tensors.dv)
     warp = warp_index()
     if warp < mma.WARPS:
         cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)

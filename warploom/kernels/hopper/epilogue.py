@@ -35,14 +35,14 @@ class TmaEpilogue(Record):
         shape, slab = self._shape, warp_index() - mma.WARPS
         stager = mma.Stager(self._buffer, shape, group * mma.ROWS)
         rows = tma.part(shape.at(self._buffer)[None, None, 0], mma.WARP_ROWS, slab, shape.columns)
-        place = tile.result_place(slab * mma.WARP_ROWS)
+        place = tile.result_place(slab * (mma.WARP_ROWS // shape.pack))
         for part, target in enumerate(self._maps):
             if self._over_q and part == 0:
                 NamedBarrier(_FIRST_GROUP_BARRIER + group, mma.WARPS).wait()  # its MMAs have all read Q
             else:
                 tma.wait_for_slabs()
             stager.write(output_part(out.values, element_type(self._spec), part))
-            tma.store_slab(target, rows, shape.panel, place, self._spec.ragged)
+            tma.store_slab(target, rows, shape, place, self._spec.ragged)
         if self._over_q:
             tma.wait_for_slabs()
 
@@ -52,7 +52,7 @@ class TmaEpilogue(Record):
 
 
 class DirectEpilogue(Record):
-    """For serving, where a tile's rows belong to several heads or to a split. Each thread writes its own."""
+    """For serving, where a tile may be a split, or pack any number of heads. Each thread writes its own."""
 
     def __init__(self, *unused: Any) -> None: ...
 

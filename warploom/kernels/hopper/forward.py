@@ -45,7 +45,9 @@ class Shapes(Record):
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, self.tiling, config = spec, Tiling.of(spec), spec.config
         self.warpgroups, self.converters = config.tile_q // mma.ROWS, 2 * spec.fp8_cache
-        self.out = TileShape(config.tile_q, spec.v_dim, tma.panel_width(spec.qk_dim, spec.v_dim))
+        self.out = TileShape(
+            config.tile_q, spec.v_dim, tma.panel_width(spec.qk_dim, spec.v_dim), pack=spec.pack
+        )
         self.inputs = q, k, v = InputShapes.of(spec, None if spec.serving else self.out.panel)
         self.epilogue = DirectEpilogue if spec.serving else TmaEpilogue
         # With a buffer of its own for the output, the next Q loads while this tile finishes.
@@ -201,7 +203,7 @@ def attend(pipe: Pipeline, group: Int32) -> None:
 @cute.kernel
 def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -> None:
     pipe = Pipeline(shapes, sources, outputs, work)
-    initialise_together(*pipe.inputs.channels, pipe.tiles)
+    initialise_together(*pipe.inputs.channels, pipe.tiles, *outputs.maps)
     warp = warp_index()
     if warp < mma.WARPS:
         if cutlass.const_expr(shapes.warpgroups > 1):  # or else there are registers enough for all
