@@ -32,6 +32,11 @@ class Operand(NamedTuple):
         step = self.shape.offset(0, rows) if self.is_transposed else self.shape.offset(rows, 0)
         return self._replace(start=self.start + index * (step // self.shape.vector), rows=rows)
 
+    def along_k(self, depth: int, index: int) -> "Operand":
+        """A part of a transposed operand's K. Take it after any stage or part."""
+        start = self.start + index * (self.shape.offset(depth, 0) // self.shape.vector)
+        return self._replace(start=start, shape=self.shape._replace(rows=depth))
+
     def stage(self, index: Int32) -> "Operand":
         return self._replace(start=self.start + index * (self.shape.size // self.shape.vector))
 

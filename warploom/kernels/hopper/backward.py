@@ -12,8 +12,9 @@ its group, so dK and dV are summed in registers. Scores are transposed, with key
     S = K Q'      P = exp(S - LSE)       dV += P dO
     dP = V dO'    dS = P (dP - delta)    dK += dS Q    dQ = dS' K
 
-Each of the two warpgroups owns 64 keys, and multiplies by P and dS from its registers. Wide heads leave
-no room for that. Then the two *share* 64 keys: each scores half of the queries, and sums half of the columns.
+Each of the two warpgroups owns 64 keys, and multiplies by P and dS from its registers. At dims 192/128
+there is room for only half of a block's scores, so it takes a block in two *slices*. Wider heads leave no
+room at all. Then the two *share* 64 keys: each scores half of the queries, and sums half of the columns.
 """
 
 from functools import partial
@@ -37,12 +38,18 @@ from warploom.kernels.common.order import Work
 from warploom.kernels.common.precise import make_row_sums
 from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.scores import HeadChain, ScoreChain, operations
-from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
+from warploom.kernels.common.softmax_grad import (
+    Statistics,
+    multiply_by_weights,
+    recompute_weights,
+    subtract_delta,
+)
 from warploom.kernels.common.split_sum import Partial
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import (
     Record,
+    at_caller,
     hoist_shared,
     pin,
     quotient,
@@ -51,7 +58,7 @@ from warploom.kernels.common.tracing import (
     warp_index,
 )
 from warploom.kernels.hopper import mma
-from warploom.kernels.hopper.budget import dq_piece
+from warploom.kernels.hopper.budget import dq_piece, query_slices
 from warploom.kernels.spec import KernelSpec
 
 _WARPGROUPS = 2
@@ -67,6 +74,7 @@ class Shapes(Record):
         tile_q, tile_k, stages = spec.config.tile_q, spec.config.tile_k, spec.config.stages
         self.shared_keys = tile_k == mma.ROWS
         self.parts = parts = _WARPGROUPS if self.shared_keys else 1
+        self.slices = query_slices(spec, spec.config)
         # The warpgroups divide a partial dQ by rows if it has enough, or else by columns.
         self.dq_by_rows, self.dq_piece = tile_q > mma.ROWS, dq_piece(spec, spec.config)
         self.dq_widths = [  # of a warpgroup's part of each piece
@@ -80,7 +88,7 @@ class Shapes(Record):
         self.scores = TileShape(tile_k, tile_q, 64)
         # Shared memory's bandwidth bounds the loop, so spare registers keep some columns of K.
         crowded = operations(spec) or spec.precise or spec.ragged or spec.mask == "window"
-        self.held_columns = 0 if crowded or self.dq_by_rows else 32
+        self.held_columns = 0 if crowded or self.dq_by_rows or self.slices > 1 else 32
         piece = 2 * tile_q * self.dq_piece  # in 16-bit elements
         rest = self.k.size + self.v.size + 2 * parts * self.scores.size + piece
         self.d_out_stages = stages if spec.chip.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
@@ -143,7 +151,7 @@ class Operands(Record):
     """One warpgroup's parts of the tiles in shared memory. A name with `_t` is a transpose."""
 
     def __init__(self, pipe: Pipeline, group: Int32) -> None:
-        shapes, self.group = pipe.shapes, group
+        spec, shapes, self.group = pipe.spec, pipe.shapes, group
         self.key_part: Int32 = 0 if shapes.shared_keys else group
         self.column_part: Int32 = group if shapes.shared_keys else 0
         self.k, self.v = (
@@ -157,7 +165,7 @@ class Operands(Record):
         self.d_scores_t = Operand.of(pipe.d_scores, shapes.scores, True).part(mma.ROWS, rows).hoisted()
         widths, k_t = sorted(set(shapes.dq_widths)), Operand.of(pipe.k.buffer, shapes.k, True)
         self.k_t = {width: k_t.part(width, columns).hoisted() for width in widths}
-        self.queries = pipe.spec.config.tile_q // shapes.parts
+        self.queries = spec.config.tile_q // shapes.parts // shapes.slices  # that it scores at once
         corner = self.key_part * mma.ROWS, self.column_part * self.queries
         self.d_scores_stager = mma.Stager(pipe.d_scores, shapes.scores, *corner)
         if shapes.shared_keys:
@@ -170,8 +178,8 @@ class Operands(Record):
         thread = thread_index() - mma.THREADS
         first_statistic = corner[1] + 4 * (thread & 3)
         layout = cute.make_layout(
-            ((4, self.queries // 16), pipe.spec.statistics, pipe.spec.config.stages),
-            stride=((1, 16), pipe.spec.config.tile_q, pipe.spec.statistics * pipe.spec.config.tile_q),
+            ((4, self.queries // 16), shapes.slices, spec.statistics, spec.config.stages),
+            stride=((1, 16), self.queries, spec.config.tile_q, spec.statistics * spec.config.tile_q),
         )
         self.statistics = cute.make_tensor(
             hoist_shared(pipe.statistics.iterator + first_statistic, 16), layout
@@ -194,9 +202,7 @@ class KeyGradients(Record):
         spec, shapes = pipe.spec, pipe.shapes
         self.group, self.key_part, self.column_part = operands.group, operands.key_part, operands.column_part
         self.queries, first_key = operands.queries, self.key_part * mma.ROWS
-        self.scores, self.d_scores = (
-            mma.accumulator(self.queries, first_key, self.column_part * self.queries) for _ in range(2)
-        )
+        self.depth = spec.config.tile_q // shapes.slices  # of the MMAs for dK and dV
         self.dk, self.dv = (
             mma.accumulator(dim // shapes.parts, first_key) for dim in (spec.qk_dim, spec.v_dim)
         )
@@ -215,22 +221,20 @@ class KeyGradients(Record):
         self.epilogue()
 
     def step(self, chain: HeadChain, block: Int32, masked: bool) -> None:
-        pipe, tiles, dtype = self.pipe, self.operands, element_type(self.pipe.spec)
+        pipe, tiles, buffer = self.pipe, self.operands, self.pipe.staging[0]
+        last = pipe.shapes.slices - 1
         pipe.q.wait()
-        mma.multiply(self.scores, tiles.k, tiles.q.stage(pipe.q.stage), accumulate=False, held=self.held_keys)
-        pipe.d_out.wait()
-        mma.multiply(self.d_scores, tiles.v, tiles.d_out.stage(pipe.d_out.stage), accumulate=False)
-        self.softmax_grad(chain, block, masked)
-
-        weights, d_scores, buffer = self.scores.rounded(dtype), self.d_scores.rounded(dtype), pipe.staging[0]
-        pipe.row_sums.acquire()
-        tiles.d_scores_stager.write(d_scores, buffer)
+        for index in range(last):
+            weights, d_scores = self.score(chain, block, masked, index)
+            self.add_to(self.dv, weights, tiles.d_out_t.stage(pipe.d_out.stage), index)
+            self.add_to(self.dk, d_scores, tiles.q_t.stage(pipe.q.stage), index)
+        weights, d_scores = self.score(chain, block, masked, last)
         pipe.row_sums.publish()
         if pipe.shapes.shared_keys:
             tiles.weights_stager.write(weights, buffer)
             self.meet()
             weights, d_scores = tiles.weights.stage(buffer), tiles.d_scores.stage(buffer)
-        mma.multiply(self.dv, weights, tiles.d_out_t.stage(pipe.d_out.stage), accumulate=True)
+        self.add_to(self.dv, weights, tiles.d_out_t.stage(pipe.d_out.stage), last)
         if not pipe.shapes.shared_keys:
             self.meet()
         dq = self.start_dq(piece=0)
@@ -239,7 +243,7 @@ class KeyGradients(Record):
         if frees_d_out_early:
             mma.wait(self.dv, pending=1)
             pipe.d_out.release()
-        mma.multiply(self.dk, d_scores, tiles.q_t.stage(pipe.q.stage), accumulate=True)
+        self.add_to(self.dk, d_scores, tiles.q_t.stage(pipe.q.stage), last)
         mma.wait(self.dv, dq, pending=1)
         if not frees_d_out_early:
             pipe.d_out.release()
@@ -252,32 +256,64 @@ class KeyGradients(Record):
             self.hand_over(dq)
         pipe.staging[0] ^= 1
 
-    def softmax_grad(self, chain: HeadChain, block: Int32, masked: bool) -> None:
+    def score(
+        self, chain: HeadChain, block: Int32, masked: bool, index: int
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        """P and dS of one slice, rounded. dS is also staged for dQ."""
+        pipe, tiles, dtype = self.pipe, self.operands, element_type(self.pipe.spec)
+        corner = self.key_part * mma.ROWS, (self.column_part + index) * self.queries
+        scores, d_scores = (mma.accumulator(self.queries, *corner) for _ in range(2))
+        q = tiles.q.stage(pipe.q.stage).part(self.queries, index)
+        mma.multiply(scores, tiles.k, q, accumulate=False, held=self.held_keys)
+        if index == 0:
+            pipe.d_out.wait()
+        d_out = tiles.d_out.stage(pipe.d_out.stage).part(self.queries, index)
+        mma.multiply(d_scores, tiles.v, d_out, accumulate=False)
+        self.softmax_grad(chain, block, masked, scores, d_scores, partial(self.read_statistic, index))
+        weights, rounded = scores.rounded(dtype), d_scores.rounded(dtype)
+        pipe.row_sums.acquire()
+        tiles.d_scores_stager.write(rounded, pipe.staging[0], index * self.queries)
+        return weights, rounded
+
+    @at_caller
+    def add_to(
+        self, gradient: Fragment, factors: Operand | cute.Tensor, by_query: Operand, index: int
+    ) -> None:
+        mma.multiply(gradient, factors, by_query.along_k(self.depth, index), accumulate=True)
+
+    def softmax_grad(
+        self,
+        chain: HeadChain,
+        block: Int32,
+        masked: bool,
+        scores: Fragment,
+        d_scores: Fragment,
+        statistics: Statistics,
+    ) -> None:
         """From S and dP, which are still in flight, to P and dS."""
-        scores, d_scores = self.scores, self.d_scores
         mma.wait(scores, pending=1)
         derivative = chain.apply(scores, self.walk.first_column(block))
         if self.chain.has_derivative:  # while what it needs is at hand
-            self.wait_for_dp()
+            self.wait_for_dp(d_scores, statistics)
             derivative.multiply(d_scores)
         if masked:
             self.walk.mask(scores, block)
-        recompute_weights(self.chain, scores, self.read_statistic)
+        recompute_weights(self.chain, scores, statistics)
         # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
         pin(scores.values)
         self.pipe.dq.acquire()
         if not self.chain.has_derivative:
-            self.wait_for_dp()
+            self.wait_for_dp(d_scores, statistics)
         multiply_by_weights(self.chain, d_scores, scores)
 
-    def wait_for_dp(self) -> None:
+    def wait_for_dp(self, d_scores: Fragment, statistics: Statistics) -> None:
         """It leaves dP - delta."""
-        mma.wait(self.d_scores)
-        subtract_delta(self.chain, self.d_scores, self.read_statistic)
+        mma.wait(d_scores)
+        subtract_delta(self.chain, d_scores, statistics)
 
-    def read_statistic(self, which: int) -> cute.Tensor:
-        """One statistic of each of the thread's columns."""
-        source = self.operands.statistics[None, which, self.pipe.q.stage]
+    def read_statistic(self, index: int, which: int) -> cute.Tensor:
+        """One statistic of each of the thread's columns of a slice."""
+        source = self.operands.statistics[None, index, which, self.pipe.q.stage]
         values = cute.make_rmem_tensor(source.shape, Float32)
         cute.autovec_copy(source, values)
         return values

@@ -21,10 +21,10 @@ def _suits_forward(spec: KernelSpec, config: Config) -> bool:
 
 
 def _suits_backward(spec: KernelSpec, config: Config) -> bool:
-    """A warpgroup can hold dK and dV for 64 keys only up to 256 columns. Past that, two share 64 keys."""
+    """A warpgroup can hold dK and dV for 64 keys only up to 320 columns. Past that, two share 64 keys."""
     columns = {
         (64, 64): 512,
-        (64, 128): 256 * (spec.qk_dim <= 128),
+        (64, 128): 256 if spec.qk_dim <= 128 else 320 * (spec.qk_dim <= 192 and not spec.precise),
         (128, 128): 128 * (max(spec.qk_dim, spec.v_dim) <= 64),
     }
     return config[2:] == (2, 0, 1) and spec.qk_dim + spec.v_dim <= columns.get(config[:2], 0)
@@ -32,7 +32,12 @@ def _suits_backward(spec: KernelSpec, config: Config) -> bool:
 
 def dq_piece(spec: KernelSpec, config: Config) -> int:
     """How many columns of a block's dQ the backward makes at once."""
-    return spec.qk_dim if spec.qk_dim <= 192 else 128
+    return spec.qk_dim if spec.qk_dim <= 192 and query_slices(spec, config) == 1 else 128
+
+
+def query_slices(spec: KernelSpec, config: Config) -> int:
+    """In how many parts the backward scores a block, so that S and dP fit beside dK and dV."""
+    return 2 if config.tile_k == 128 and spec.qk_dim > 128 else 1
 
 
 def preferences(spec: KernelSpec) -> list[Config]:

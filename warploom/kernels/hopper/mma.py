@@ -105,10 +105,10 @@ class Stager(Record):
         ]
 
     @at_caller
-    def write(self, rounded: cute.Tensor, stage: Int32 = 0) -> None:
+    def write(self, rounded: cute.Tensor, stage: Int32 = 0, first_column: int = 0) -> None:
         shape, words = self._shape, elements(cute.recast_tensor(rounded, Int32))
         for step in range(len(words) // 4):
-            address = shape.step_along_row(self._address, 16 * step, stage)
+            address = shape.step_along_row(self._address, first_column + 16 * step, stage)
             cute.arch.inline_ptx(
                 "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };",
                 read_only_args=[address, *words[4 * step : 4 * step + 4]],
