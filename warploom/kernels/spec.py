@@ -87,8 +87,9 @@ class KernelSpec(NamedTuple):
         """The module of `warploom.kernels` whose `launch` this is compiled from."""
         if (self.family, self.kind) != ("blackwell", "backward"):
             return f"{self.family}.{self.kind}"
-        name = "wide_dkv" if self.dq_apart else "pair" if self.config.ctas > 1 else "single"
-        return f"blackwell.backward.{name}"
+        if self.dq_apart:  # dK and dV fit in tensor memory together up to 320 columns
+            return f"blackwell.backward.{'latent' if self.qk_dim + self.v_dim <= 320 else 'wide'}_dkv"
+        return f"blackwell.backward.{'pair' if self.config.ctas > 1 else 'single'}"
 
     @property
     def cache_dtype(self) -> str:
@@ -130,7 +131,7 @@ class KernelSpec(NamedTuple):
 
     @property
     def dq_apart(self) -> bool:
-        """A pair has no room to make dQ beside dK and dV for the widest heads. A second kernel makes it."""
+        """A pair has no room to make dQ beside dK and dV above dim 128. A second kernel makes it."""
         return self.kind == "backward" and self.config.ctas > 1 and self.qk_dim > 128
 
     @property

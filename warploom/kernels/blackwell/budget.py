@@ -39,8 +39,12 @@ def _suits_forward(spec: KernelSpec, config: Config) -> bool:
 
 def _suits_backward(spec: KernelSpec, config: Config) -> bool:
     if config.ctas > 1:
-        dims = {spec.qk_dim, spec.v_dim}
-        return config[:3] == (128, 256, 1) and (dims <= {96, 128} or dims <= {224, 256}) and not spec.precise
+        return (
+            config[:3] == (128, 256, 1)
+            and min(spec.qk_dim, spec.v_dim) >= 96
+            and not spec.precise
+            and (spec.v_dim <= 128 or spec.qk_dim > 128)
+        )
     if config[:3] == (128, 128, 2):
         return max(spec.qk_dim, spec.v_dim) <= 128
     # K, V, one dO, dS, and the staged pieces of dQ.

@@ -117,10 +117,12 @@ class Cluster(Record):
             smem, stages, self.ctas * consumer_warps, copies=copies
         )
 
-    def to_mmas(self, smem: Any, stages: int, producer_warps: int, copies: int = 1) -> Channel:
-        """A signal about tensor memory, from so many warps in each CTA."""
+    def to_mmas(
+        self, smem: Any, stages: int, producer_warps: int, copies: int = 1, is_released: bool = False
+    ) -> Channel:
+        """A signal about tensor memory, from so many warps in each CTA. A commit may release its stages."""
         return (_TensorToLeader if self.paired else Channel)(
-            smem, stages, 0, self.ctas * producer_warps, copies
+            smem, stages, int(is_released), self.ctas * producer_warps, copies
         )
 
     def split_rows(self, stream: Stream) -> Stream:

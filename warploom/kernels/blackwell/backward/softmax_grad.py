@@ -99,6 +99,10 @@ class Half(Record):
         """A chunk of dS. The weights hold the chain's derivative."""
         d_scores = tmem.row(CHUNK)
         tmem.load(self._dp + index * CHUNK, d_scores)
+        return self.from_dp(d_scores, weights, index)
+
+    def from_dp(self, d_scores: Fragment, weights: Fragment, index: int) -> Fragment:
+        """From a chunk of dP to dS, in place."""
         subtract_delta(self.chain, d_scores, partial(self._statistics, self.group, index))
         multiply_by_weights(self.chain, d_scores, weights)
         return d_scores

@@ -1,4 +1,4 @@
-"""dK and dV at dims 224 and 256, for a pair of CTAs. A tile is 256 keys, of which each CTA has half.
+"""dK and dV for the widest heads, for a pair of CTAs. A tile is 256 keys, of which each CTA has half.
 
 Tensor memory has room for one gradient at a time. So a tile takes two *sweeps* over its query blocks, and dQ
 is left to `wide_dq`. That is eight MMAs for five, but all at the full rate, and with no accumulator for dQ.

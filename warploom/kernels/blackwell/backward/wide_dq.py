@@ -1,4 +1,4 @@
-"""dQ at dims 224 and 256, for a pair of CTAs. It runs after `wide_dkv`, and reads the same statistics.
+"""dQ above dim 128, for a pair of CTAs. It follows the kernel for dK and dV, and reads the same statistics.
 
 A tile is 256 queries of one head, of which each CTA has half, and it visits blocks of keys as a forward does.
 So dQ is summed in tensor memory, in a fixed order, and a thread keeps its query's statistics for the tile.
