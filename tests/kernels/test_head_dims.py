@@ -62,6 +62,11 @@ def test_under_a_released_bundle_such_a_dim_takes_the_reference_path_as_it_did(a
         assert "need padding" in dispatch.choose(problem, "forward", arch)
 
 
+def test_the_backward_at_192_128_has_large_tiles(machine):
+    PACKED._replace(dim=192).case([260, 3], [270, 9], heads=1).check(machine)
+    assert machine.specs[1].config.tile_k == {"sm90": 128, "sm100": 256}[machine.arch]
+
+
 @both_passes
 def test_a_config_that_suits_wider_heads_suits_these(arch, kind):
     dims = sorted({tuning.padded_dim(kind, dim) for dim in range(8, 257, 8)})
@@ -104,6 +109,11 @@ def test_an_entry_for_wider_heads_applies_unless_these_have_their_own(tmp_path):
         Variant(bfloat16, 128, 80, "causal", precise=True),
         Variant(bfloat16, 16, 240, "causal"),
         Variant(bfloat16, 144, 96, "causal", ragged=True),
+        Variant(bfloat16, 192, 128, "causal", bottom_right=True, ragged=True, deterministic=True),
+        Variant(bfloat16, 160, 160, "full", softcap=True, alibi=True),
+        Variant(bfloat16, 192, 192, "causal"),
+        Variant(bfloat16, 256, 128, "full"),
+        Variant(bfloat16, 64, 64, "causal", softcap=True, precise=True),
         Variant(bfloat16, 208, 256, "full"),
         Variant(bfloat16, 256, 208, "window"),
         Variant(bfloat16, 224, 48, "full", deterministic=True),

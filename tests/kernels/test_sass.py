@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.kernels.cases import CAUSAL, FULL, PACKED, SHARED
+from tests.kernels.cases import CAUSAL, FULL, PACKED, SHARED, SHIFTED
 from warploom.native import cubin, sass
 from warploom.store import cache
 
@@ -32,6 +32,22 @@ def test_spills(arch, variant, kind):
     assert interior.count_of("LDL") == interior.count_of("STL") == 0
     if variant.dim == 128:
         assert {each.stack_bytes for each in cubin.resources(code).values()} == {0}
+
+
+@pytest.mark.wide
+@both_passes
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *(SHIFTED._replace(**{flag: True}) for flag in ("softcap", "precise", "negative_scale")),
+        CAUSAL._replace(precise=True),
+        PACKED._replace(dim=192),
+    ],
+    ids=str,
+)
+def test_the_most_crowded_interior_loops_do_not_spill(arch, variant, kind):
+    interior = sass.softmax_loops(compiled(variant, kind, arch).cubin)[0]
+    assert interior.count_of("LDL") == interior.count_of("STL") == 0
 
 
 @both_passes

@@ -98,8 +98,8 @@ def test_an_entry_as_a_person_types_it_is_used(table, entry):
         (ENTRY | {"kernel": KERNEL | {"dtype": "bfloat16"}}, 'kernel has the key "dtype"'),
         (ENTRY | {"kernel": KERNEL | {"arch": "sm80\x1b"}}, 'arch is "sm80\\u001b", and must be one of sm90'),
         (
-            ENTRY | {"kernel": KERNEL | {"qk_dim": 80}},
-            "qk_dim is 80, but such a call takes the kernel of qk_dim 96",
+            ENTRY | {"kernel": KERNEL | {"qk_dim": 88}},
+            "qk_dim is 88, but such a call takes the kernel of qk_dim 96",
         ),
         (ENTRY | {"kernel": KERNEL | {"v_dim": 512}}, "v_dim is 512, and must be from 1 to 256"),
         (ENTRY | {"kernel": KERNEL | {"ragged": "no"}}, 'ragged is "no", and must be true or false'),
@@ -191,7 +191,8 @@ def test_the_model_leaves_a_measured_entry(table, capsys, monkeypatch):
 def test_the_list_starts_with_the_rules_choice(capsys):
     assert cli.main(["tune", "--arch", "sm100", "--passes", "backward", "--list"]) == 0
     assert capsys.readouterr().out.splitlines()[1:] == [
-        f"  {each}" for each in (Config(128, 256, 1, ctas=2), Config(64, 128, 2), Config(128, 128, 2))
+        f"  {each}"
+        for each in (Config(128, 256, 1, ctas=2), Config(64, 128, 1), Config(64, 128, 2), Config(128, 128, 2))
     ]
 
 

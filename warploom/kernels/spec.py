@@ -125,6 +125,11 @@ class KernelSpec(NamedTuple):
         return "float16" if self.widens_v else self.dtype
 
     @property
+    def has_derivative(self) -> bool:
+        """Whether an operation on the scores has one, for which the backward needs more registers."""
+        return self.softcap
+
+    @property
     def corrects_dq(self) -> bool:
         """The correction needs to know what each row of dS should sum to, which a softcap hides."""
         return self.precise and not self.softcap

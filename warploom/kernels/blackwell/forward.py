@@ -53,6 +53,7 @@ from warploom.kernels.spec import KernelSpec
 _MMA_WARP, _LOAD_WARP, _SCHEDULE_WARP, _EPILOGUE_WARP = range(4)
 # For each number of warpgroups: the registers of the first, of correction, and of softmax.
 _REGISTERS = {3: (96, 128, 240), 4: (56, 72, 192)}
+_CROWDED_REGISTERS = 48, 64, 200  # for a softmax that does more to each score, beside narrow heads
 _SLOTS = 2
 _SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 
@@ -66,6 +67,8 @@ class Shapes(Record):
         self.depth = _SLOTS // self.halves  # slots for each half
         self.first_converter, self.converters = (2 + self.halves) * tmem.WARPS, tmem.WARPS * spec.widens_v
         self.warps = self.first_converter + self.converters
+        is_crowded = self.halves == 2 and spec.v_dim <= 64 and (spec.precise or spec.prescale)
+        self.registers = _CROWDED_REGISTERS if is_crowded else _REGISTERS[self.warps // tmem.WARPS]
 
     def scores_column(self, half: Any, stage: Int32) -> Int32:
         return (half * self.depth + stage) * self.spec.config.tile_k
@@ -301,7 +304,7 @@ def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -
     if warp == _MMA_WARP:
         pipe.memory.allocate()
     pipe.cluster.initialise(*pipe.channels)
-    first_registers, correction_registers, softmax_registers = _REGISTERS[shapes.warps // tmem.WARPS]
+    first_registers, correction_registers, softmax_registers = shapes.registers
     if warp < tmem.WARPS:
         cute.arch.setmaxregister_decrease(first_registers)
         if warp == _MMA_WARP:

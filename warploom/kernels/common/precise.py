@@ -56,13 +56,11 @@ class PreciseSoftmax(OnlineSoftmax):
             for column in columns[::2]:
                 low, high = f32x2.subtract(scores.pair(row, column), both(self.maximum[row]))
                 scores.set_pair(row, column, f32x2.exp2((self.chain.logit(low), self.chain.logit(high))))
-
-    def add_up(self, weights: Fragment) -> None:
-        super().add_up(weights)
-        for row in range(weights.height):
-            rounded = weights.row(row).load().to(element_type(self.chain.spec)).to(Float32)
-            added = combine_all([rounded[column] for column in range(weights.width)], operator.add)
-            self.applied[row] = cute.math.fma(self.applied[row], self.correction[row], added)
+            # At once, or the rounded weights would have to be kept until `add_up`.
+            rounded = scores.row(row).load().to(element_type(self.chain.spec)).to(Float32)
+            added = combine_all([rounded[column] for column in columns], operator.add)
+            factor = 1.0 if columns.start else self.correction[row]
+            self.applied[row] = cute.math.fma(self.applied[row], Float32(factor), added)
 
     def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32, tuple[Any, ...]]:
         top_key = like.across_lanes(self.top_key[row], greatest)

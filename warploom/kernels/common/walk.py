@@ -104,15 +104,16 @@ class BackwardWalk(_BandWalk):
     @cute.jit
     def visit(self, begin_head: Constexpr, step: Constexpr) -> None:
         """Call `step(begin_head(query head), block, masked)` for each block. `masked` is a constant."""
-        blocks = self.blocks
+        blocks = Blocks._make(cute.arch.make_warp_uniform(Int32(x)) for x in self.blocks)  # saves registers
+        round_ = blocks.end
         # The upper edge and the interior, then the lower edge. So the masked loop exists once.
         for half in cutlass.range(2, unroll=1):
-            top = select(half == 0, blocks.end, blocks.interior_first)
-            bottom = select(half == 0, blocks.interior_end, blocks.first)
-            for index in cutlass.range(top - bottom, unroll=1):
-                self._take(begin_head, step, top - 1 - index, True)
-            for index in cutlass.range(select(half == 0, bottom - blocks.interior_first, 0), unroll=1):
-                self._take(begin_head, step, bottom - 1 - index, False)
+            while round_ > select(half == 0, blocks.interior_end, blocks.first):
+                round_ -= 1
+                self._take(begin_head, step, round_, True)
+            while round_ > blocks.interior_first:
+                round_ -= 1
+                self._take(begin_head, step, round_, False)
 
     def _take(self, begin_head: Any, step: Any, round_: Int32, masked: bool) -> None:
         head, block = self._dealt_in(round_)

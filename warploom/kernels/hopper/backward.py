@@ -296,6 +296,9 @@ class KeyGradients(Record):
         if self.chain.has_derivative:  # while what it needs is at hand
             self.wait_for_dp(d_scores, statistics)
             derivative.multiply(d_scores)
+            if masked:  # ends a basic block, or ptxas would hold the scores both with and without the mask
+                pin(d_scores.values)
+                self.pipe.dq.acquire()
         if masked:
             self.walk.mask(scores, block)
         recompute_weights(self.chain, scores, statistics)

@@ -32,12 +32,13 @@ def _suits_backward(spec: KernelSpec, config: Config) -> bool:
 
 def dq_piece(spec: KernelSpec, config: Config) -> int:
     """How many columns of a block's dQ the backward makes at once."""
-    return spec.qk_dim if spec.qk_dim <= 192 and query_slices(spec, config) == 1 else 128
+    return spec.qk_dim if spec.qk_dim <= (128 if config.tile_k == 128 else 192) else 128
 
 
 def query_slices(spec: KernelSpec, config: Config) -> int:
     """In how many parts the backward scores a block, so that S and dP fit beside dK and dV."""
-    return 2 if config.tile_k == 128 and spec.qk_dim > 128 else 1
+    is_crowded = spec.qk_dim > 128 or (spec.has_derivative and config.tile_q == 128)
+    return 2 if config.tile_k == 128 and is_crowded else 1
 
 
 def preferences(spec: KernelSpec) -> list[Config]:

@@ -60,6 +60,7 @@ class Shapes(Record):
         }
         taken = sum(each.size for each in self.buffers.values()) + _D_SCORES.size + LANES * _RUN
         self.dq_stages = dq_stages(spec, taken)
+        self.registers = (56, 88, 184) if spec.has_derivative else roles.REGISTERS
 
     def statistics_layout(self) -> cute.Layout:
         return statistics_layout(self.spec)
@@ -250,7 +251,7 @@ def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: Query
         softmax_grad=lambda group: SoftmaxGrad(pipe, dk, dv, group).run(),
         collect_dq=partial(collect_dq, pipe),
         dq_reduce=partial(dq_reduce, pipe.dq.staged, NoRowSums(), pipe.cta.tiles, blocks),
-    ).run(pipe.cta, pipe.channels)
+    ).run(pipe.cta, pipe.channels, shapes.registers)
 
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
