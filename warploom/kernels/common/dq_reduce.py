@@ -39,12 +39,16 @@ class PartialDq(Channel):
         return self._buffer + cute.assume(self.stage * self.size, divby=FLOATS)
 
     @cute.jit
-    def add_to(self, sums: cute.Pointer) -> None:
-        """Start the reductions of one block. That leaves the producer a free stage."""
+    def add_to(self, sums: cute.Pointer, is_drained: Constexpr) -> None:
+        """Start the reductions of one block, and leave the producer a free stage.
+
+        `is_drained` says that none of an earlier block is still in flight.
+        """
         for offset in cutlass.range(0, self._total, self.size, unroll=1):
             self.wait()
             self._start(sums + (self._first + offset), self._total - offset)
-            self.retire(self.stages - 1)
+            if cutlass.const_expr(not is_drained or self.pieces >= self.stages):
+                self.retire(self.stages - 1)
 
     def _start(self, target: cute.Pointer, left: Int32) -> None:
         size = least(left, self.size) if self._total % self.size else Int32(self.size)
@@ -68,6 +72,11 @@ class PartialDq(Channel):
 
 
 class _AnyOrder(Record):
+    drains = False
+
+    def __init__(self, partials: PartialDq) -> None:
+        self._leaves_some_in_flight = partials.stages > 1
+
     def enter(self, scratch: Scratch, at: tuple[Int32, Int32], order: Int32) -> None: ...
     def leave(self, scratch: Scratch, at: tuple[Int32, Int32]) -> None: ...
     def end_tile(self) -> None: ...
@@ -75,8 +84,9 @@ class _AnyOrder(Record):
     @at_caller
     def end(self) -> None:
         """Shared memory must outlive its readers."""
-        with cute.arch.elect_one():
-            cute.arch.cp_async_bulk_wait_group(0, read=True)
+        if self._leaves_some_in_flight:
+            with cute.arch.elect_one():
+                cute.arch.cp_async_bulk_wait_group(0, read=True)
 
 
 class _FixedOrder(Record):
@@ -90,6 +100,7 @@ class _FixedOrder(Record):
     def __init__(self, partials: PartialDq) -> None:
         self._partials, self._spec = partials, partials.spec
         self._runs_ahead = self._spec.family == "blackwell" and partials.stages > partials.pieces
+        self.drains = not self._runs_ahead
         self._owed = variables(Int64, 1, 0)  # the address of the counter of the block in flight
 
     @cute.jit
@@ -136,20 +147,22 @@ def dq_reduce(
     partials: PartialDq, row_sums: RowSums | NoRowSums, tiles: Scheduler, blocks: QueryBlocks
 ) -> None:
     """The role of one warp."""
-    turns, tile = _FixedOrder(partials) if partials.spec.deterministic else _AnyOrder(), tiles.next()
+    turns, tile = (_FixedOrder if partials.spec.deterministic else _AnyOrder)(partials), tiles.next()
     while tile.exists:
         walk, first = tiles.walk(tile), blocks.first(partials.spec, tile.sequence, tile.other_start)
         for step in cutlass.range(walk.count, unroll=1):
             head, block = walk.at(step)
             turns.enter(blocks.scratch, (head, first + block), walk.dq_order(block))
-            _add_block(partials, row_sums, blocks.scratch, (head, first + block))
+            _add_block(partials, row_sums, blocks.scratch, (head, first + block), turns.drains)
             turns.leave(blocks.scratch, (head, first + block))
         turns.end_tile()
         tile = tiles.next()
     turns.end()
 
 
-def _add_block(partials: PartialDq, row_sums: Any, scratch: Scratch, at: tuple[Int32, Int32]) -> None:
+def _add_block(
+    partials: PartialDq, row_sums: Any, scratch: Scratch, at: tuple[Int32, Int32], is_drained: bool
+) -> None:
     if partials.spec.corrects_dq:
         row_sums.add(row_sums.take(), scratch.row_sums[*at, None].iterator)
-    partials.add_to(scratch.dq_accum[*at, None].iterator)
+    partials.add_to(scratch.dq_accum[*at, None].iterator, is_drained)

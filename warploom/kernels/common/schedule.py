@@ -34,8 +34,9 @@ class Scheduler(Channel):
         """With `keep`, the next tile is not claimed until `progress` says that this one is nearly loaded."""
         self.wait()
         tile, work = Tile(*load_ints(self._slot)[: len(Tile._fields)]), self.work
+        cute.arch.sync_warp()  # all lanes have read the slot
         if not keep:
-            self.release(after_loads=True)
+            self.release()
         tile = tile._replace(splits=Int32(1) if work.splits is None else work.splits)
         if self.spec.ragged:
             return tile
@@ -51,7 +52,7 @@ class Scheduler(Channel):
     def progress(self, done: Int32, steps: Int32) -> None:
         """For the role that keeps tiles: call it once with each `done` from 0 to `steps`."""
         if greatest(steps - CLAIM_AHEAD, 0) == done:
-            self.release(after_loads=True)
+            self.release()
 
     def walk(self, tile: Tile) -> Any:
         return walk_of(self.tiling, self.work.options, tile, self.work.group)

@@ -359,7 +359,7 @@ class KeyGradients(Record):
     def store_partial(self) -> None:
         """In fp32, straight from the registers."""
         pipe = self.pipe
-        pipe.k.release(after_loads=True)
+        pipe.k.release(after_loads=pipe.shapes.held_columns > 0)
         pipe.v.release()
         for gradient, target in (self.dv, pipe.tensors.partial_dv), (self.dk, pipe.tensors.partial_dk):
             first_column = self.column_part * gradient.width * gradient.lanes + gradient.first_column
