@@ -340,7 +340,7 @@ def test_a_cut_cache_entry_is_not_counted_on(compiled, capsys):
 def test_precompile_fails_on_a_full_disk(compiled):
     cache.folder().mkdir()
     cache.entry_path(SPEC).with_suffix(".partial").symlink_to("/dev/full")
-    with pytest.raises(SystemExit, match="1 of 1 kernels could not be written"):
+    with pytest.raises(SystemExit, match="1 of 2 kernels could not be written"):
         command(f"precompile --arch {ARCH} --dims 64 --layouts dense --passes forward")
 
 
@@ -421,7 +421,7 @@ def test_precompile_fails_if_it_leaves_a_bundle_broken(compiled, folder):
     precompile.build([SPEC], folder)
     (file,) = folder.glob("*.zip")
     file.unlink()
-    with pytest.raises(SystemExit, match=f"1 kernels were added, but .* has lost {file.name}"):
+    with pytest.raises(SystemExit, match=f"2 kernels were added, but .* has lost {file.name}"):
         command(f"precompile --arch {ARCH} --layouts dense --passes forward --bundle", folder)
     assert (
         command(f"precompile --arch {ARCH} --dims 64 --layouts dense --passes forward --bundle", folder) == 0

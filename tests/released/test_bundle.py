@@ -45,11 +45,12 @@ def test_precompile_extends_it_with_the_tiles_of_the_released_table(arch, tmp_pa
     assert list(kernels.rglob("*.zip"))
 
     old, new = (manifest(each)["kernels"] for each in (BUNDLE, bundle))
-    (added,) = (each for each in new if each["sha256"] not in {kernel["sha256"] for kernel in old})
-    assert len(new) == len(old) + 1
+    added = [each["spec"] for each in new if each["sha256"] not in {kernel["sha256"] for kernel in old}]
+    assert sorted(spec["pack"] for spec in added) == [1, 4]
+    assert len(new) == len(old) + 2
     kernel = {"kind": "forward", "arch": arch, "qk_dim": 64, "v_dim": 64, "mask": "causal"}
     (entry,) = (each for each in json.loads(TABLE.read_text())["entries"] if each["kernel"] == kernel)
-    assert added["spec"]["config"].items() >= entry["config"].items()
+    assert all(spec["config"].items() >= entry["config"].items() for spec in added)
 
     program = f"""
 import sys, torch, warploom

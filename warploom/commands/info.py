@@ -34,8 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{'bundle':<20}{text}")
     if architectures := arguments.arch or local:
         print("\nCalls would use:")
-        for spec in selection.specs(arguments, architectures):
-            print(f"  {_origin(spec, active)}")
+        origins = (_origin(spec, active) for spec in selection.specs(arguments, architectures))
+        for origin in dict.fromkeys(origins):  # one of a bundle's kernels may serve for several
+            print(f"  {origin}")
     else:
         print("\nCalls take the reference path, in PyTorch. With --arch, this lists a GPU's kernels.")
     return int(stranded or bool(faults))
