@@ -1,6 +1,6 @@
 """Time warploom on a GPU, in turn with FlashAttention-4 and 3 where installed, and cuDNN and flash SDPA.
 
-Without a GPU it runs compare.py. With `--emulate` it runs tiny shapes on the CPU, only to test this script.
+Without a GPU it runs training.py. With `--emulate` it runs tiny shapes on the CPU, only to test this script.
 """
 
 import argparse
@@ -105,7 +105,7 @@ def main() -> int:
     if not (arguments.emulate or torch.cuda.is_available()):
         print("There is no GPU, so nothing is timed. Here is the comparison that needs none.\n", flush=True)
         return subprocess.run(
-            [sys.executable, Path(__file__).with_name("compare.py")], check=False
+            [sys.executable, Path(__file__).with_name("training.py")], check=False
         ).returncode
     os.environ["WARPLOOM_STRICT"] = "1"
     tiny = bool(arguments.emulate)

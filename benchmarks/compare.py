@@ -1,118 +1,86 @@
-"""warploom beside FlashAttention-4's compiled kernels, without a GPU. Nothing here is a time on a GPU."""
+"""Counts what warploom's compiled kernels do, beside FlashAttention-4's. It needs no GPU."""
 
 import argparse
 import itertools
 import json
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import host_time
-from libraries import LENGTH, Call, FlashAttention4, Warploom
+from modelled_calls import OURS, PEER, Libraries
+from training import PASSES, table
 
 from warploom.emulator.launch import Launch
 from warploom.emulator.trace import SharedAccess
+from warploom.harness.workload import Workload
+from warploom.kernels.spec import Pass
 from warploom.native import cubin, sass
-from warploom.timing import attention, simulation
-from warploom.timing.attention import Shape
-from warploom.timing.chips import CHIPS
+from warploom.timing import simulation
+from warploom.timing.chips import CHIPS, Chip
 
-LIBRARIES = {"warploom": Warploom, "FlashAttention-4": FlashAttention4}
-PASSES = "forward", "backward"
-# Calls on which tiles are mostly empty: each with its batch and length.
+# Calls on which tiles are mostly empty.
 SPARSE = {
-    "window (127, 0), 2048, dim 64": ({"dim": 64, "left": 127}, 1, 2048),
-    "32 packed causal sequences of 34, dim 128": ({"dim": 128, "packed": True}, 32, 34),
+    "window (127, 0), 2048, dim 64": Workload(
+        ((2048, 2048),), dims=(64, 64), options={"causal": True, "window_size": (127, 0)}
+    ),
+    "32 packed causal sequences of 34, dim 128": Workload(
+        ((34, 34),) * 32, options={"causal": True}, packed=True
+    ),
 }
-Figures = dict[str, Any]
+Figures = dict[str, float]
 
 
-def counted(launches: list[Launch], shape: Shape, batch: int, dim: int) -> Figures:
-    events = (
-        event for launch in launches if launch.mma_flops for warp in launch.trace for event in warp.events
-    )
+def traced(library: str, call: Workload, small: Workload, kind: Pass, chip: Chip) -> list[Launch]:
+    """The small call, under the configuration that the library chooses for the other."""
+    if library == OURS:
+        from warploom.harness import modelled
+
+        return modelled.traced(call.spec(kind, chip.arch), small)
+    import fa4_model
+
+    peer = fa4_model.library(chip.arch)
+    return peer.run(kind, small, peer.choose(kind, call, chip.sm_count))
+
+
+def sparse(library: str, call: Workload, kind: Pass, chip: Chip) -> Figures:
+    launches = traced(library, call, call, kind, chip)
+    events = (event for each in launches if each.mma_flops for warp in each.trace for event in warp.events)
     accesses = [event for event in events if isinstance(event, SharedAccess)]
+    conflicts, wavefronts = sum(x.conflicts for x in accesses), sum(x.wavefronts for x in accesses)
     return {
-        "issued over useful MMA work": sum(each.mma_flops for each in launches)
-        / (batch * shape.useful_flops(dim, dim)),
+        "issued over useful MMA work": sum(each.mma_flops for each in launches) / call.flops(kind),
         "global MB": sum(each.global_bytes_read + each.global_bytes_written for each in launches) / 1e6,
-        "bank conflicts, % of wavefronts": 100
-        * sum(x.conflicts for x in accesses)
-        / sum(x.wavefronts for x in accesses),
+        "bank conflicts, % of wavefronts": 100 * conflicts / wavefronts,
         "launches": len(launches),
     }
 
 
-def dense(library: Any, call: Call, timelines: Path | None) -> Figures:
-    chip, shape, runs = CHIPS[library.arch], Shape(call.kind, LENGTH, call.causal), []
-
-    def probe(*sizes: int) -> list[Launch]:
-        runs.append(library.run(call, *sizes))
-        return runs[-1]
-
-    seconds = attention.seconds(probe, shape, *library.prepare(call), chip)
-    main = next(each for each in runs[-1] if each.mma_flops)
+def dense(library: str, dim: int, mask: str, kind: Pass, chip: Chip, timelines: Path | None) -> Figures:
+    call = Workload(((8192, 8192),) * 2, (2048 // dim,) * 2, (dim, dim), {"causal": mask == "causal"})
+    small = call._replace(lengths=((768 if timelines else 128,) * 2,), heads=(1, 1))
+    main = next(each for each in traced(library, call, small, kind, chip) if each.mma_flops)
     if timelines:
-        mask = "causal" if call.causal else "full"
-        name = f"{type(library).__name__}-{library.arch}-{call.kind}-{call.dim}-{mask}"
-        simulation.simulate(main, chip).write(timelines / f"{name.lower()}.json")
+        name = f"{library}-{chip.arch}-{kind}-{dim}-{mask}.json".lower()
+        simulation.simulate(main, chip).write(timelines / name)
     loop = sass.softmax_loops(main.cubin)[0]
     return {
-        "modelled TFLOP/s": shape.useful_flops(call.dim, call.dim) / seconds / 1e12,
-        "SASS for each score": loop.size / loop.scores,
-        "registers at launch": main.registers,
+        "SASS instructions for each score": loop.size / loop.scores,
         "spilled bytes": cubin.resources(main.cubin)[main.name].stack_bytes,
-        "compile seconds": library.compile_seconds(),
     }
 
 
-def measure(name: str, arch: str, dims: list[int], timelines: Path | None) -> dict[str, dict[str, Figures]]:
-    library, tables = LIBRARIES[name](arch), {"dense": {}, "sparse": {}}
-    for kind, dim, mask in itertools.product(PASSES, dims, ("full", "causal")):
-        print(f"{name}, {arch}: {kind}, dim {dim}, {mask}", file=sys.stderr)
-        tables["dense"][f"{kind}, {dim}, {mask}"] = dense(
-            library, Call(kind, dim, mask == "causal"), timelines
-        )
-    for (label, (fields, batch, length)), kind in itertools.product(SPARSE.items(), PASSES):
-        call = Call(kind, causal=True, **fields)
-        library.prepare(call, batch, length)
-        launches = library.run(call, batch, length, length)
-        tables["sparse"][f"{label}, {kind}"] = counted(
-            launches, Shape(kind, length, True, call.left), batch, call.dim
-        )
-    return tables
-
-
-def measure_both(arch: str, passed_on: list[str]) -> list[dict[str, dict[str, Figures]]]:
-    with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, name) for name in LIBRARIES]
-        start = partial(subprocess.Popen, stdout=subprocess.DEVNULL)
-        command = [sys.executable, "-W", "ignore", __file__, *passed_on, "--arch", arch, "--only"]
-        children = [start([*command, file.name, "--json", file]) for file in files]
-        if any([child.wait() for child in children]):  # noqa: C419  (wait for both)
-            sys.exit("a library's run failed")
-        return [json.loads(file.read_text()) for file in files]
-
-
-def show(title: str, ours: dict[str, Figures], theirs: dict[str, Figures]) -> None:
-    def line(cells: Iterable[str]) -> None:
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-    def number(value: float) -> str:
-        return f"{value:.0f}" if value >= 100 or isinstance(value, int) else f"{value:.3g}"
-
-    columns, rate = list(next(iter(ours.values()))), "modelled TFLOP/s"
-    header = [title, *["modelled time, ratio"] * (rate in columns), *columns]
-    print()
-    line(header)
-    line(["---"] * len(header))
-    for row, mine in ours.items():
-        ratio = [f"{theirs[row][rate] / mine[rate]:.3f}"] if rate in mine else []
-        line([row, *ratio, *(f"{number(mine[name])} / {number(theirs[row][name])}" for name in columns)])
+def compare(
+    libraries: Libraries, chip: Chip, title: str, counts: dict[str, Callable[[str], Figures]]
+) -> dict[str, dict[str, Figures]]:
+    found, lines = {}, []
+    for label, count in counts.items():
+        print(f"{chip.arch}: {label}", file=sys.stderr)
+        found[label] = {name: libraries.call(name, chip, partial(count, name)) for name in (OURS, PEER)}
+        ours, theirs = found[label].values()
+        lines.append([label, *(f"{ours[name]:.3g} / {theirs[name]:.3g}" for name in ours)])
+    print(f"\n{table([f'{chip.arch}, counted: {title}', *ours], lines)}", flush=True)
+    return found
 
 
 def main() -> None:
@@ -123,22 +91,24 @@ def main() -> None:
         "--timelines", type=Path, metavar="FOLDER", help="write modelled timelines for Perfetto"
     )
     parser.add_argument("--json", type=Path, help="write the figures here too")
-    parser.add_argument("--only", choices=LIBRARIES, help="measure one library in this process, for --json")
-    arguments = parser.parse_args()
+    arguments, figures = parser.parse_args(), {}
     if arguments.timelines:
         arguments.timelines.mkdir(parents=True, exist_ok=True)
-    figures: Any = {}
-    if arguments.only:
-        figures = measure(arguments.only, arguments.arch[0], arguments.dims, arguments.timelines)
-    else:
-        print("Each cell is warploom / FlashAttention-4.")
-        for arch in arguments.arch:
-            ours, theirs = measure_both(arch, sys.argv[1:])
-            show(f"{arch}, length {LENGTH}", ours["dense"], theirs["dense"])
-            show(f"{arch}, counted", ours["sparse"], theirs["sparse"])
-            print()
-            host_time.report(arch)
-            figures[arch] = dict(zip(LIBRARIES, (ours, theirs), strict=True))
+    print(f"Each cell is {OURS} / {PEER}.")
+    with Libraries() as libraries:
+        for chip in map(CHIPS.get, arguments.arch):
+            loops = {
+                f"{kind}, {dim}, {mask}": partial(
+                    dense, dim=dim, mask=mask, kind=kind, chip=chip, timelines=arguments.timelines
+                )
+                for kind, dim, mask in itertools.product(PASSES, arguments.dims, ("full", "causal"))
+            }
+            calls = {
+                f"{label}, {kind}": partial(sparse, call=call, kind=kind, chip=chip)
+                for (label, call), kind in itertools.product(SPARSE.items(), PASSES)
+            }
+            figures[chip.arch] = compare(libraries, chip, "pass, head dim, mask", loops)
+            figures[chip.arch] |= compare(libraries, chip, "one head", calls)
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1))
 

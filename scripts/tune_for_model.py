@@ -22,7 +22,9 @@ def tune_arguments(config: dict[str, Any]) -> list[str]:
     features = ["softcap"] * bool(config.get("attn_logit_softcapping")) + ["short"] * (
         0 < (window or 0) <= NARROW_WINDOW
     )
+    heads = config.get("num_attention_heads")
     return [
+        *(["--heads", f"{heads}/{config.get('num_key_value_heads') or heads}"] if heads else []),
         *("--dims", dims, "--length", str(min(config.get("max_position_embeddings", LONGEST), LONGEST))),
         *("--masks", "causal", *["window"] * bool(window), "--layouts", "dense", "packed"),
         *(["--features", *features] if features else []),

@@ -85,6 +85,12 @@ INTEGER_CASES = {
     "bfe.u32": lambda a, start, length: a >> (start & 255) & (1 << (length & 255)) - 1,
     "bfe.s32": signed_field,
     "prmt.b32": permuted,
+    "dp2a.lo.u32.s32": lambda a, b, c: (
+        c + a % 2**16 * signed(b & 255, 8) + (a >> 16) * signed(b >> 8 & 255, 8)
+    ),
+    "dp2a.lo.s32.u32": lambda a, b, c: (
+        c + signed(a % 2**16, 16) * (b & 255) + signed(a >> 16, 16) * (b >> 8 & 255)
+    ),
 }
 
 

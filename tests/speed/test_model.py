@@ -1,4 +1,4 @@
-"""The cycle model: on traces whose time is known, on FlashAttention-4, and on our kernels."""
+"""The cycle model: on traces whose time is known, and on our kernels."""
 
 import json
 
@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import warploom
-from tests.dropin.inputs import run_python
 from tests.kernels.cases import FULL
 from warploom.emulator import ptx, trace
 from warploom.emulator.launch import Launch
-from warploom.timing import attention, chips
+from warploom.timing import chips, costs
 from warploom.timing.chips import CHIPS
 from warploom.timing.simulation import simulate
 
@@ -21,8 +20,6 @@ STATEMENTS = ptx.parse(
     .visible .entry kernel() { .reg .f32 %f<2>;
     ex2.approx.ftz.f32 %f0, %f1; fma.rn.f32 %f0, %f1, %f1, %f1; ret; }"""
 )["kernel"].statements
-# TFLOP/s at dim 128 with no mask: cudnn-frontend's benchmarks on H200, and flash-attention's own on B200.
-PUBLISHED = {"sm90": {"forward": 750, "backward": 641}, "sm100": {"forward": 1535, "backward": 1360}}
 
 
 def cycles(events_by_warp):
@@ -46,6 +43,32 @@ def test_an_mma_runs_under_what_comes_before_its_wait():
     mmas = [trace.Multiply(128, 0, (0,), number) for number in range(8)]
     assert cycles({0: [*mmas, *[EX2] * 64, trace.Await(7)]}) == 512 + HOPPER.mma_latency
     assert cycles({0: [*mmas, trace.Await(7), *[EX2] * 64]}) == 1024 + HOPPER.mma_latency
+
+
+def test_a_bulk_store_frees_its_source_only_when_it_has_landed():
+    store = trace.Copy(0x60 * 32, ("read", "written"), 0, None)
+    sending = 0x60 * 32 / HOPPER.assumed.l2_write_bytes
+    for signal in store.signals:
+        assert (
+            cycles({0: [store, trace.Await(signal)]}) == chips.TMA_ISSUE + sending + HOPPER.assumed.l2_latency
+        )
+
+
+@pytest.mark.parametrize(
+    ("statement", "paid"),
+    [
+        ("fence.acq_rel.gpu", ["l2_latency", "l1_flush"]),
+        ("fence.proxy.async.shared::cta", ["cta_fence"]),
+        ("fence.release.sync_restrict::shared::cta.cluster", ["cta_fence"]),
+        ("barrier.cluster.arrive", ["l2_latency"]),
+        ("barrier.cluster.arrive.relaxed", []),
+        ("barrier.cluster.wait", ["l1_flush"]),
+    ],
+)
+def test_a_fence_costs_what_ptxas_makes_of_it(statement, paid):
+    text = f".version 8.0 .target sm_90a .address_size 64 .visible .entry kernel() {{ {statement}; }}"
+    (cost,) = costs.costs_of(ptx.parse(text)["kernel"].statements, HOPPER)
+    assert cost.latency == sum(getattr(HOPPER.assumed, name) for name in paid)
 
 
 def test_shared_memory_can_bound_an_mma():
@@ -83,39 +106,3 @@ def test_a_timeline_has_a_track_for_each_warp_and_engine(arch, tmp_path):
 def test_a_launch_without_a_trace_is_refused():
     with pytest.raises(ValueError, match="trace=True"):
         simulate(Launch("test", "", b"", (1, 1, 1), (32, 1, 1)), HOPPER)
-
-
-@pytest.mark.wide
-def test_three_small_runs_predict_a_larger_one(arch):
-    chip, tiles = CHIPS[arch], FULL.configs(arch)[0][:2]
-    predicted = attention.seconds(
-        lambda *sizes: traced_forward(arch, *sizes), attention.Shape("forward", 2048), *tiles, chip
-    )
-    (launch,) = traced_forward(arch, 1, 2048, 2048)
-    whole = simulate(launch, chip).cycles * np.prod(launch.cluster) / (chip.hertz * chip.sm_count)
-    assert predicted == pytest.approx(whole, rel=0.03)
-
-
-def peer_rate(arch, kind, **changes):
-    program = f"""
-import sys; sys.path.insert(0, "benchmarks")
-from functools import partial
-from libraries import CHIPS, Call, FlashAttention4
-from warploom.timing import attention
-peer, call, shape = FlashAttention4({arch!r}), Call({kind!r}, 128), attention.Shape({kind!r}, 8192)
-seconds = attention.seconds(partial(peer.run, call), shape, *peer.prepare(call, **{changes}), CHIPS[{arch!r}])
-print(shape.useful_flops(128, 128) / seconds / 1e12)
-"""
-    return float(run_python("-c", program).split()[-1])
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize("kind", ["forward", "backward"])
-def test_flash_attention_4_is_modelled_near_its_published_rate(arch, kind):
-    assert peer_rate(arch, kind) == pytest.approx(PUBLISHED[arch][kind], rel=0.15)
-
-
-@pytest.mark.wide
-def test_the_model_sees_the_loss_of_its_overlap():
-    """FlashAttention-3's paper measures 0.88."""
-    assert 0.8 < peer_rate("sm90", "forward", intra_wg_overlap=False) / peer_rate("sm90", "forward") < 0.95

@@ -6,9 +6,11 @@ import re
 import pytest
 
 from tests.speed.test_tuner import CONFIG, ENTRY, KERNEL, SPEC, write
-from warploom import Config
+from warploom import Config, cli
+from warploom.commands import precompile
 from warploom.store import tables
 from warploom.store.tables import Scope
+from warploom.tuner import search
 
 
 def scoped(tile_k, **scope):
@@ -55,6 +57,33 @@ def test_a_write_replaces_only_the_same_scope(table):
         tables.add(table, entry)
     assert tables.read(table)[1:] == [again, second]
     assert json.loads(table.read_text())["entries"][0] == ENTRY
+
+
+def test_the_tuners_entry_reaches_only_calls_like_its_own(table):
+    job = search.Job(SPEC, search.call_for(SPEC, 4096, (32, 8)), "cpu", "H200", [Config(128, 64, 2)])
+    tables.add(table, tables.Entry(KERNEL, *job.configs, scope=job.scope))
+    calls = (4096, (32, 8)), (3000, (4, 1)), (2048, (32, 8)), (8192, (32, 8)), (4096, (32, 4))
+    chosen = [search.call_for(SPEC, *each).spec("forward", "sm90").config.tile_k for each in calls]
+    assert chosen == [64, 64, 128, 128, 128]
+
+
+@pytest.mark.parametrize(("length", "jobs"), [(4096, 0), (6000, 0), (8192, 1)])
+def test_the_model_leaves_only_the_calls_of_a_measured_entry(table, monkeypatch, length, jobs):
+    asked = []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr(search, "tune", lambda jobs, *_: asked.extend(jobs) or [])
+    write(table, scoped(64, lengths=[3000, 5000]) | {"how": "measured"})
+    cli.main(["tune", "--arch", "sm90", "--passes", "forward", "--length", str(length)])
+    assert len(asked) == jobs
+
+
+def test_precompile_builds_the_scoped_tiles_after_the_usual_ones(table, monkeypatch):
+    built = []
+    monkeypatch.setattr(precompile, "build", lambda specs, *_: built.extend(specs))
+    write(table, scoped(64, groups=4), scoped(96, lengths=[1, 512]), scoped(64, groups=8))
+    assert cli.main(["precompile", "--arch", "sm90", "--passes", "forward", "--layouts", "dense"]) == 0
+    for pack in 1, 4:
+        assert [spec.config.tile_k for spec in built if spec.pack == pack] == [128, 64, 96]
 
 
 @pytest.mark.parametrize(

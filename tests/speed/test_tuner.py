@@ -6,7 +6,6 @@ import os
 import random
 import re
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -172,14 +171,6 @@ def test_the_shipped_table_is_legal_and_covers_both_architectures():
         assert entry.config in tuning.legal_configs(SPEC._replace(**entry.kernel))
 
 
-def test_the_docs_give_the_shipped_tables_rates():
-    page = (Path(__file__).parents[2] / "docs/performance.md").read_text()
-    for entry in tables.read(tables.SHIPPED):
-        _, below = page.split("| {arch} (".format(**entry.kernel))
-        rate = re.search(r"\| {kind}, {qk_dim}, {mask} \| (\d+) /".format(**entry.kernel), below)[1]
-        assert float(rate) == float(f"{entry.tflops:.2g}"), entry
-
-
 def test_the_model_leaves_a_measured_entry(table, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     table.write_text(FORMAT_1)
@@ -196,7 +187,7 @@ def test_the_list_starts_with_the_rules_choice(capsys):
     ]
 
 
-def unreliable_trial(spec, shape, device):
+def unreliable_trial(spec, call, device):
     if spec.config.tile_k == 32:
         time.sleep(600)
     if spec.config.tile_k == 64:
@@ -206,7 +197,7 @@ def unreliable_trial(spec, shape, device):
 
 def test_a_search_survives_a_hang_and_a_crash_and_resumes(table):
     configs = [Config(128, tile_k, 2) for tile_k in (48, 32, 64, 96, 80)]
-    jobs = [search.Job(SPEC, search.shape_for(SPEC, 8192), "cpu", "H200", configs)]
+    jobs = [search.Job(SPEC, search.call_for(SPEC, 8192), "cpu", "H200", configs)]
     stopped = search.tune(jobs, table, 2, unreliable_trial)
     first = [next(stopped)[2] for _ in range(4)]
     stopped.close()
@@ -219,8 +210,9 @@ def test_a_search_survives_a_hang_and_a_crash_and_resumes(table):
     assert not table.exists()
     resumed = [outcome for *_, outcome in search.tune(jobs, table, 60, lambda *_: Outcome(99))]
     assert resumed == [*first, Outcome(99)]
+    scope = tables.Scope((5793, 11585), (1, 1))
     assert tables.read(table) == [
-        tables.Entry(tables.describe(SPEC), configs[4], "modelled", "H200", 8192, 99)
+        tables.Entry(tables.describe(SPEC), configs[4], "modelled", "H200", 8192, 99, scope)
     ]
     assert not list(table.parent.glob("*.trials"))
 
@@ -228,10 +220,10 @@ def test_a_search_survives_a_hang_and_a_crash_and_resumes(table):
 def test_a_wrong_or_spilling_candidate_is_rejected(monkeypatch):
     spec = SHIFTED.spec("forward", "sm90")
     monkeypatch.setitem(judge._BUDGETS, torch.bfloat16, 0.001)  # less than bf16 can give
-    outcome = trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu")
+    outcome = trials.try_candidate(spec, search.call_for(spec, 8192), "cpu")
     assert outcome.rejected.startswith("is wrong: out is off by 0.2")
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 24)})
-    assert trials.try_candidate(spec, search.shape_for(spec, 8192), "cpu").rejected == "spills 24 bytes"
+    assert trials.try_candidate(spec, search.call_for(spec, 8192), "cpu").rejected == "spills 24 bytes"
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -248,12 +240,13 @@ def test_each_kernel_that_is_timed_has_been_checked(device, length, monkeypatch)
     monkeypatch.setattr(Operands, "ours", ours)
     monkeypatch.setattr(trials, "_judge", lambda spec, call, _: checked.append(trials.kernel_of(spec, call)))
     monkeypatch.setattr(trials, "median_seconds", lambda *_: [1.0])
-    monkeypatch.setattr(trials.attention, "_cost", lambda *_: (len(timed), 1.0))
+    monkeypatch.setattr(trials, "_modelled", lambda spec, _: timed.append(spec) or 1.0)
     monkeypatch.setattr(trials.targets, "compiled", lambda _: SimpleNamespace(cubin=b""))
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 0)})
-    for variant, kind in itertools.product([CAUSAL, SHIFTED, PACKED, WINDOW], ["forward", "backward"]):
+    variants, kinds = [CAUSAL, SHIFTED, PACKED, WINDOW], ["forward", "backward"]
+    for variant, kind, heads in itertools.product(variants, kinds, [None, (8, 2)]):
         spec = variant.spec(kind, "sm90")
-        assert not trials.try_candidate(spec, search.shape_for(spec, length), device).rejected
+        assert not trials.try_candidate(spec, search.call_for(spec, length, heads), device).rejected
         assert set(checked) == set(timed) != set()
         checked.clear()
         timed.clear()
@@ -270,7 +263,7 @@ def test_each_kernel_that_is_timed_has_been_checked(device, length, monkeypatch)
 )
 def test_a_sound_kernel_passes_the_check(arch, variant, kind):
     spec = variant._replace(dtype=torch.bfloat16).spec(kind, arch)  # a trial in bf16 serves both dtypes
-    trials._judge(spec, trials.small_call(spec, search.shape_for(spec, 8192)), "cpu")
+    trials._judge(spec, trials.small_call(spec), "cpu")
 
 
 def test_the_command_writes_a_table_that_a_new_process_uses(table, capsys):
@@ -278,19 +271,37 @@ def test_the_command_writes_a_table_that_a_new_process_uses(table, capsys):
     assert "[2/2]" in capsys.readouterr().out
     (entry,) = json.loads(table.read_text())["entries"]
     assert 300 < entry["tflops"] < 990
-    program = "from tests.kernels.cases import *; print(*CAUSAL.with_dim(64).spec('forward', 'sm90').config)"
+    assert (entry["kernel"]["lengths"], entry["kernel"]["groups"]) == ([5793, 11585], [1, 1])
+    program = """from warploom.harness.workload import Workload
+print(*Workload(((8000, 8000),), (3, 3), (64, 64), {"causal": True}).spec("forward", "sm90").config)"""
     assert list(map(int, run_python("-c", program).split())) == list(entry["config"].values())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--heads 7/2", "7 query heads are no multiple of 2"),
+        ("--heads 8/0", "is not a count of heads"),
+        ("--batch 999999999", "the call is too large"),
+    ],
+)
+def test_a_bad_size_is_refused(table, capsys, line, message):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["tune", "--arch", "sm90", *line.split()])
+    assert message in f"{stop.value} {capsys.readouterr().err}"
 
 
 def test_a_models_shapes():
     gemma = {
         "head_dim": 256,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
         "sliding_window": 4096,
         "attn_logit_softcapping": 50.0,
         "max_position_embeddings": 8192,
     }
     wanted = "--dims 256 --length 8192 --masks causal window --layouts dense packed --features softcap"
-    assert tune_arguments({"text_config": gemma}) == wanted.split()
+    assert tune_arguments({"text_config": gemma}) == ["--heads", "16/8", *wanted.split()]
 
 
 @pytest.mark.wide

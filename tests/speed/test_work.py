@@ -6,7 +6,7 @@ import pytest
 
 from tests.dropin.inputs import run_python
 from tests.kernels.cases import PACKED, WINDOW
-from warploom.timing.attention import Shape
+from warploom.timing.work import useful_flops, visible_scores
 
 
 def waste(emulator, case, dim, batch, length, left=None):
@@ -14,7 +14,8 @@ def waste(emulator, case, dim, batch, length, left=None):
     case.check(emulator)
     issued = [launch.mma_flops for launch in emulator.launches if launch.mma_flops]
     useful = [
-        batch * Shape(kind, length, True, left).useful_flops(dim, dim) for kind in ("forward", "backward")
+        batch * useful_flops(kind, visible_scores(length, length, left, 0), dim, dim)
+        for kind in ("forward", "backward")
     ]
     return [a / b for a, b in zip(issued, useful, strict=True)]
 

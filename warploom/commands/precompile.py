@@ -16,7 +16,7 @@ import warploom
 from warploom.commands import selection
 from warploom.kernels.spec import REVISION, KernelSpec
 from warploom.native.binary import Binary
-from warploom.store import bundle, cache
+from warploom.store import bundle, cache, tables
 
 _MOST_JOBS = 16  # by default: each holds torch and the compiler in memory
 
@@ -34,10 +34,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not architectures:
         raise SystemExit("warploom precompile: give --arch, since no GPU here has kernels")
     try:
-        build(selection.specs(arguments, architectures), arguments.bundle, arguments.jobs)
+        build(_with_scoped(selection.specs(arguments, architectures)), arguments.bundle, arguments.jobs)
     except (OSError, RuntimeError) as error:
         raise SystemExit(f"warploom precompile: {error}") from error
     return 0
+
+
+def _with_scoped(specs: Sequence[KernelSpec]) -> list[KernelSpec]:
+    """Also the tiles that a tuning table gives to some lengths and groups. A bundle prefers the first."""
+    scoped = (spec._replace(config=config) for spec in specs for config in tables.scoped_configs(spec))
+    return list(dict.fromkeys([*specs, *scoped]))
 
 
 def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | None = None) -> None:

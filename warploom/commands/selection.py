@@ -77,7 +77,12 @@ def local_architectures() -> list[str]:
 def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[KernelSpec]:
     """They come from the dispatcher itself, so they are the ones that calls will ask for."""
     found = (
-        default_kernel(signature_of(problem), kind, arch, kind == "backward" and "deterministic" in features)
+        default_kernel(
+            signature_of(problem)._replace(bucket=None),  # its lengths stand for any
+            kind,
+            arch,
+            kind == "backward" and "deterministic" in features,
+        )
         for arch in architectures
         for plain, features in _problems(arguments)
         for problem in _in_groups(plain, arguments.training_groups)

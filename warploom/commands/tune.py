@@ -13,10 +13,19 @@ from warploom.interface import targets
 from warploom.store import tables
 from warploom.stress.text import printable
 
+_LONGEST, _MOST_ROWS = 2**21, 2**28  # no GPU holds more
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     selection.add_arguments(parser, layouts=["dense"], serving=False)
     parser.add_argument("--length", type=selection.positive, default=8192, help="to tune for (default: 8192)")
+    parser.add_argument(
+        "--heads",
+        type=_heads,
+        metavar="Q/KV",
+        help="query and key heads on one GPU, such as 32/8 (default: equal, and 2048 columns in all)",
+    )
+    parser.add_argument("--batch", type=selection.positive, help="sequences (default: 32768 tokens in all)")
     parser.add_argument(
         "--most", type=selection.positive, default=12, help="candidates for each kernel (default: 12)"
     )
@@ -32,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     from warploom.timing.chips import CHIPS
     from warploom.tuner import search  # it loads the emulator
 
+    rows = (arguments.batch or 1) * arguments.length * (arguments.heads[0] if arguments.heads else 32)
+    if rows > _MOST_ROWS or arguments.length > _LONGEST:
+        raise SystemExit("warploom tune: the call is too large: lower --length, --batch or --heads")
     architectures = arguments.arch or selection.local_architectures()
     if not architectures:
         raise SystemExit("warploom tune: give --arch, since no GPU here has kernels")
@@ -54,26 +66,37 @@ def run(arguments: argparse.Namespace) -> int:
             console.print(fault)
         for spec in specs:
             device = _device(spec.arch)
-            if device == "cpu" and (old := tables.find(entries, spec)) and old.how == "measured":
+            name = CHIPS[spec.arch].name if device == "cpu" else torch.cuda.get_device_name(device)
+            call = search.call_for(spec, arguments.length, arguments.heads, arguments.batch)
+            job = search.Job(spec, call, device, name, search.candidates(spec, arguments.most))
+            if device == "cpu" and (old := tables.measured_within(entries, spec, job.scope)):
                 where = printable(str(old.device)) or "a GPU"
                 console.print(f"{spec.name}: its entry was measured on {where}, so the model leaves it")
-                continue
-            name = CHIPS[spec.arch].name if device == "cpu" else torch.cuda.get_device_name(device)
-            shape = search.shape_for(spec, arguments.length)
-            jobs.append(search.Job(spec, shape, device, name, search.candidates(spec, arguments.most)))
+            else:
+                jobs.append(job)
         total, tuned = sum(len(job.configs) for job in jobs), set()
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             trials = progress.track(search.tune(jobs, table, arguments.timeout), total, description="tuning")
             for done, (job, config, outcome) in enumerate(trials, 1):
                 verdict = outcome.rejected or f"{outcome.tflops:.0f} TFLOP/s, {job.how}"
                 if config == job.configs[0]:
-                    console.print(f"{job.spec.name}, length {job.shape.length}, {job.device_name}")
+                    console.print(f"{job.spec.name}, {job.sizes}, {job.device_name}")
                 console.print(f"  [{done}/{total}] {config}: {verdict}")
                 tuned |= set() if outcome.rejected else {job.spec}
     except (OSError, RuntimeError) as error:
         raise SystemExit(f"warploom tune: {error}") from error
     console.print(f"{len(tuned)} of {len(jobs)} kernels have a new entry in {table}")
     return int(len(tuned) < len(jobs))
+
+
+def _heads(text: str) -> tuple[int, int]:
+    parts = text.split("/")
+    if len(parts) > 2 or not all(part.isdecimal() and int(part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of heads, or two like 32/8")
+    heads, key_heads = int(parts[0]), int(parts[-1])
+    if heads % key_heads:
+        raise argparse.ArgumentTypeError(f"{heads} query heads are no multiple of {key_heads} key heads")
+    return heads, key_heads
 
 
 def _device(arch: str) -> str:

@@ -22,6 +22,8 @@ _GPU_ALIGNMENT = 512
 
 def aligned(tensor: Tensor) -> Tensor:
     """A copy that is aligned like a GPU's allocation. The CPU's allocator gives 64 bytes."""
+    if tensor.is_meta:
+        return tensor
     size = tensor.untyped_storage().nbytes() // tensor.itemsize
     buffer = tensor.new_empty(size + _GPU_ALIGNMENT)
     skip = -buffer.data_ptr() % _GPU_ALIGNMENT // tensor.itemsize

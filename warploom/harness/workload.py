@@ -40,10 +40,20 @@ class Workload(NamedTuple):
     def passes(self) -> tuple[Pass, ...]:
         return ("forward",) if self.page_size is not None or self.fp8_cache else ("forward", "backward")
 
-    def flops(self, kind: Pass) -> float:
+    @property
+    def band(self) -> tuple[int | None, int | None]:
+        """How far a query sees to its left and to its right. None is no bound."""
         left, right = self.options.get("window_size", (None, None))
-        right = 0 if self.options.get("causal") else right
-        scores = sum(visible_scores(*each, left, right) for each in self.lengths)
+        return left, 0 if self.options.get("causal") else right
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """Of q and of k, over all heads."""
+        len_q, len_k = map(sum, zip(*self.lengths, strict=True))
+        return len_q * self.heads[0], len_k * self.heads[1]
+
+    def flops(self, kind: Pass) -> float:
+        scores = sum(visible_scores(*each, *self.band) for each in self.lengths)
         return useful_flops(kind, self.heads[0] * scores, *self.dims)
 
     def spec(self, kind: Pass, arch: str, config: Config | None = None) -> KernelSpec:

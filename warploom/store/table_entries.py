@@ -34,6 +34,10 @@ class Scope(NamedTuple):
         ranges = zip(bucket, (self.lengths, self.lengths, self.groups), strict=True)
         return all(bounds is None or bounds[0] <= value <= bounds[1] for value, bounds in ranges)
 
+    def overlaps(self, other: "Scope") -> bool:
+        sides = zip(self, other, strict=True)
+        return all(a is None or b is None or (a[0] <= b[1] and b[0] <= a[1]) for a, b in sides)
+
     @property
     def breadth(self) -> tuple[float, ...]:
         return tuple(math.inf if bounds is None else bounds[1] / bounds[0] for bounds in self)

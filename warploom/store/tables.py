@@ -16,8 +16,8 @@ from warploom.store.files import read_limited, write_atomically
 from warploom.store.table_entries import Bucket, Entry, Scope, describe, parse, spec_of
 
 __all__ = [
-    "Bucket", "Entry", "Scope", "add", "bucketing", "config_for", "describe", "faults", "find", "prepare",
-    "read", "scoped_configs", "user_path",
+    "Bucket", "Entry", "Scope", "add", "bucketing", "config_for", "describe", "faults", "find",
+    "measured_within", "prepare", "read", "scoped_configs", "user_path",
 ]  # fmt: skip
 
 FORMAT = 1  # a release must still read every earlier one
@@ -63,6 +63,13 @@ def find(entries: list[Entry], spec: KernelSpec, bucket: Bucket | None = None) -
     kernel = describe(spec)
     found = (each for each in entries if each.kernel == kernel and each.scope.holds(bucket))
     return min(found, key=lambda each: each.scope.breadth, default=None)
+
+
+def measured_within(entries: list[Entry], spec: KernelSpec, scope: Scope) -> Entry | None:
+    """A measured entry that some of these calls get."""
+    kernels = describe(spec), describe(tuning.widened(spec))
+    found = (each for each in entries if each.kernel in kernels and each.scope.overlaps(scope))
+    return next((each for each in found if each.how == "measured"), None)
 
 
 def _load(path: Path) -> _Table:
@@ -206,9 +213,10 @@ def bucketing() -> Callable[[int, int, int], Bucket] | None:
 
 def scoped_configs(spec: KernelSpec) -> list[Config]:
     """Those that only some calls of this kernel get."""
-    kernel, entries = describe(spec), (each for _, entries in _tables().tables for each in entries)
-    scoped = (each for each in entries if each.kernel == kernel and each.scope != Scope())
-    return [each.config for each in scoped if _is_legal(each)]
+    kernels = () if spec.serving else (describe(spec), describe(tuning.widened(spec)))
+    entries = (each for _, entries in _tables().tables for each in entries)
+    scoped = (each.config for each in entries if each.kernel in kernels and each.scope != Scope())
+    return [each for each in dict.fromkeys(scoped) if each in tuning.legal_configs(spec)]
 
 
 def config_for(spec: KernelSpec, bucket: Bucket | None = None) -> Config:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from warploom.emulator.ptx import Immediate, Operand, Register, Statement
 from warploom.timing import chips
-from warploom.timing.chips import Chip
+from warploom.timing.chips import Assumed, Chip
 
 ISSUE, FMA, ALU, SPECIAL, TENSOR_MEMORY = "issue", "fma", "alu", "special function", "tensor memory"
 
@@ -12,6 +12,7 @@ _RENAMES = ("mov", "cvta")
 _SPECIAL = ("ex2", "lg2", "rcp", "tanh", "rsqrt", "sqrt", "sin", "cos")
 _ARITHMETIC = ("add", "sub", "mul", "mad", "fma")
 _LOGIC = ("min", "max", "selp", "setp", "and", "or", "xor", "not", "shl", "shr", "lop3", "prmt", "cvt")
+_ORDERING = ("fence", "membar", "mbarrier", "barrier", "ld", "st", "red", "atom")
 _DIVISION_INSTRUCTIONS = 20
 _BITS_FOR_EACH_R2P = 7
 
@@ -47,15 +48,36 @@ def _cost(statement: Statement, chip: Chip, bits: set[Operand]) -> Cost:
         return Cost(0)
     if opcode in _ARITHMETIC:
         return Cost(1, FMA, 1 if "f32" in modifiers else 2)
-    if opcode == "max" and "f32" in modifiers and len(operands) == 3 and chip is not chips.CHIPS["sm90"]:
+    if opcode == "max" and "f32" in modifiers and len(operands) == 3 and chip.arch != "sm90":
         return Cost(0.5, ALU, 1)  # two become one of three inputs
     if opcode in _LOGIC:
         return Cost(1, ALU, 2)
     if opcode in ("shfl", "redux", "vote"):
         return Cost(latency=chip.shared_latency / 2)  # two chains usually run side by side
-    if opcode == "fence" and "proxy" in modifiers:
-        return Cost(latency=chip.shared_latency)
+    if opcode in _ORDERING and (latency := _fence_latency(opcode, set(modifiers), chip.assumed)):
+        return Cost(latency=latency)
     return _tensor_memory_cost(modifiers) if opcode == "tcgen05" else Cost()
+
+
+def _fence_latency(opcode: str, words: set[str], assumed: Assumed) -> float:
+    """By what ptxas emits. A MEMBAR beyond the CTA makes a round trip to L2, and an acquire flushes L1."""
+    if "mbarrier_init" in words or "relaxed" in words:
+        return 0
+    if any(word.startswith("sync_restrict") for word in words):
+        return assumed.cta_fence * ("release" in words)
+    if opcode == "red" and "async" in words:
+        return assumed.cta_fence
+    if "proxy" in words and "async" in words:
+        local = any(word.startswith("shared") for word in words)
+        return assumed.cta_fence if local or "global" in words else assumed.l2_latency
+    is_fence = opcode in ("fence", "membar")
+    if not words & {"cluster", "gpu", "gl", "sys"}:
+        return assumed.cta_fence * is_fence
+    releases, acquires = bool(words & {"release", "acq_rel"}), bool(words & {"acquire", "acq_rel"})
+    if not (releases or acquires):  # the defaults
+        releases = is_fence or "arrive" in words
+        acquires = is_fence or bool(words & {"wait", "try_wait", "test_wait"})
+    return assumed.l2_latency * releases + assumed.l1_flush * acquires
 
 
 def _tensor_memory_cost(modifiers: tuple[str, ...]) -> Cost:

@@ -4,15 +4,16 @@ import heapq
 import itertools
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from warploom.emulator.launch import Launch
-from warploom.timing import chips
 from warploom.timing.chips import Chip
 from warploom.timing.costs import costs_of
 from warploom.timing.steps import TENSOR_CORE, Resource, Step, Translator
+
+_FIRST_TENSOR_CORE = (TENSOR_CORE, 0, None), (TENSOR_CORE, 0, 0)  # on Blackwell, and on Hopper
 
 
 class Span(NamedTuple):
@@ -27,6 +28,7 @@ class Timeline(NamedTuple):
     cycles: float
     busy: dict[Resource, float]  # cycles
     spans: list[Span]
+    mmas: Sequence[tuple[float, float]] = ()  # the end and the cycles of each, on one tensor core
 
     def share(self, kind: str = TENSOR_CORE) -> float:
         """How much of the time the busiest resource of this kind works."""
@@ -83,6 +85,7 @@ class _Simulation:
         self._busy: dict[Resource, float] = defaultdict(float)
         self._ready: list[tuple[float, int, _Track]] = []
         self._order = itertools.count()
+        self._mmas: list[tuple[float, float]] = []
 
     def run(self) -> Timeline:
         for warp in self._warps:
@@ -94,7 +97,7 @@ class _Simulation:
         tracks = [*self._warps, *self._engines.values()]
         assert not any(track.steps for track in tracks), "the trace ran to its end, so its model must"
         spans = [span for track in tracks for span in track.spans]
-        return Timeline(max(track.time for track in tracks), dict(self._busy), spans)
+        return Timeline(max(track.time for track in tracks), dict(self._busy), spans, self._mmas)
 
     def _schedule(self, track: _Track, time: float) -> None:
         if track.steps and not track.scheduled:
@@ -112,6 +115,8 @@ class _Simulation:
             self._free[resource] = max(self._free[resource], now) + cycles
             self._busy[resource] += cycles
             end = max(end, self._free[resource])
+        if step.demands and step.demands[0][0] in _FIRST_TENSOR_CORE:
+            self._mmas.append((end, step.demands[0][1]))
         track.spend(step.name, now if step.awaits is None else track.time, end + step.rest)
         for signal, delay in step.signals:
             self._raise(signal, track.time + delay)
@@ -137,15 +142,18 @@ def _signals(steps: Iterable[Step]) -> Iterator[Hashable]:
         yield from _signals(work for _, work in step.work)
 
 
-def simulate(launch: Launch, chip: Chip) -> Timeline:
+def simulate(launch: Launch, chip: Chip, *, misses: bool = False) -> Timeline:
+    """With `misses`, every tile that TMA loads comes from beyond L2."""
     if not launch.trace:
         raise ValueError("launch has no trace: run it under `emulate(..., trace=True)`")
     costs, warps = costs_of(launch.trace[0].statements, chip), []
     for each in launch.trace:
         start = Step("wait for the SM", awaits=("exit", each.cluster - 1))
-        end = Step(signals=((("exit", each.cluster), chips.CTA_LAUNCH),))
+        end = Step(signals=((("exit", each.cluster), chip.assumed.cta_launch),))
         warps.append(
-            _Track(each.rank, f"warp {each.warp:2}", [start, *Translator(each, costs, chip).steps(), end])
+            _Track(
+                each.rank, f"warp {each.warp:2}", [start, *Translator(each, costs, chip, misses).steps(), end]
+            )
         )
     timeline = _Simulation(warps).run()
     return timeline._replace(spans=[span for span in timeline.spans if span.name != "wait for the SM"])

@@ -32,8 +32,9 @@ class Step(NamedTuple):
 
 
 class Translator:
-    def __init__(self, warp: WarpTrace, costs: list[Cost], chip: Chip) -> None:
-        self._warp, self._costs, self._chip = warp, costs, chip
+    def __init__(self, warp: WarpTrace, costs: list[Cost], chip: Chip, misses: bool = False) -> None:
+        self._warp, self._costs, self._chip, self._assumed = warp, costs, chip, chip.assumed
+        self._load_latency = chip.assumed.l2_latency + chip.assumed.miss_latency * misses
         self._sm, self._quarter = warp.rank, warp.warp % 4
         self._demands: dict[Resource, float] = defaultdict(float)
         self._least = 0.0  # of the open stretch: a load's result takes this long to come
@@ -66,14 +67,17 @@ class Translator:
             self._demands[SHARED, self._sm ^ event.remote, None] += event.wavefronts
             if event.remote:
                 self._demands[PEER, self._sm, None] += (
-                    event.wavefronts * chips.SHARED_BYTES / chips.PEER_BYTES
+                    event.wavefronts * chips.SHARED_BYTES / self._assumed.peer_bytes
                 )
-            latency = self._chip.shared_latency
+            latency: float = self._chip.shared_latency
         else:
-            kind, rate = (L2_READ, chips.L2_READ_BYTES) if event.is_load else (L2_WRITE, chips.L2_WRITE_BYTES)
+            kind, rate = self._path_to_l2(event.is_load)
             self._demands[kind, self._sm, None] += event.sectors * trace.SECTOR_BYTES / rate
-            latency = chips.L2_LATENCY
+            latency = self._assumed.l2_latency
         self._least = max(self._least, latency * event.is_load)
+
+    def _path_to_l2(self, is_load: bool) -> tuple[str, float]:
+        return (L2_READ, self._assumed.l2_read_bytes) if is_load else (L2_WRITE, self._assumed.l2_write_bytes)
 
     def _close(self, rest: float = 0) -> None:
         longest = max(self._demands.values(), default=0)
@@ -87,7 +91,9 @@ class Translator:
         if isinstance(event, trace.Await):
             return Step(f"wait at {self._where}", awaits=event.signal)
         if isinstance(event, trace.Arrive):
-            return Step(signals=((event.signal, chips.PEER_LATENCY if event.remote else chips.ARRIVAL),))
+            return Step(
+                signals=((event.signal, self._assumed.peer_latency if event.remote else chips.ARRIVAL),)
+            )
         if isinstance(event, trace.Commit):
             return Step(
                 work=(
@@ -110,22 +116,18 @@ class Translator:
         return Step(work=(((TENSOR_CORE, self._sm, quarter), step),))
 
     def _copy(self, event: trace.Copy) -> Step:
-        kind, rate, latency = PEER, chips.PEER_BYTES, chips.PEER_LATENCY
+        kind, rate, latency = PEER, self._assumed.peer_bytes, self._assumed.peer_latency
         if event.source is None or event.target is None:
-            kind, rate = (
-                (L2_READ, chips.L2_READ_BYTES) if event.source is None else (L2_WRITE, chips.L2_WRITE_BYTES)
-            )
-            latency = chips.L2_LATENCY
+            kind, rate = self._path_to_l2(event.source is None)
+            latency = self._load_latency if event.source is None else self._assumed.l2_latency
         engine: Resource = kind, self._sm, None
         demands = {engine: event.size / rate}
         for rank in event.source, event.target:
             if rank is not None:
                 demands[SHARED, rank, None] = event.size / chips.SHARED_BYTES
-        delays = [chips.ARRIVAL, latency][-len(event.signals) :]
-        steps = [
-            *_slices(f"TMA of {self._where}", demands),
-            Step(signals=tuple(zip(event.signals, delays, strict=True))),
-        ]
+        # ptxas encodes the wait for a store's read and the wait for its write alike, so both take the longer.
+        done = Step(signals=tuple((signal, latency) for signal in event.signals))
+        steps = [*_slices(f"TMA of {self._where}", demands), done]
         return Step(
             f"run to {self._where}", rest=chips.TMA_ISSUE, work=tuple((engine, step) for step in steps)
         )

@@ -8,19 +8,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warploom.harness.child import Child, Failure
+from warploom.harness.workload import Workload
+from warploom.interface.signature import SHORT_BATCH, SHORT_ROWS
 from warploom.kernels import tuning
 from warploom.kernels.spec import Config, KernelSpec
 from warploom.store import cache, tables
-from warploom.timing.attention import Shape
-from warploom.tuner.trials import Outcome, try_candidate
+from warploom.tuner.trials import Outcome, try_candidate, workload_for
 
 _WORTHWHILE = 1.01  # a smaller gain over the rule's choice may be noise
-_SHORT_LENGTH, _NARROW_WINDOW, _WIDE_WINDOW = 34, 127, 4095
+_SHORT_LENGTH = 34
+_TOKENS, _WIDTH = 32768, 2048  # by default: in a batch, and of all heads together
+_REACH = math.sqrt(2)  # of an entry's lengths, so that the entries for powers of two leave no gap
 
 
 class Job(NamedTuple):
     spec: KernelSpec
-    shape: Shape
+    call: Workload
     device: str  # as torch names it: the CPU stands for the model
     device_name: str
     configs: list[Config]
@@ -29,11 +32,37 @@ class Job(NamedTuple):
     def how(self) -> str:
         return "modelled" if self.device == "cpu" else "measured"
 
+    @property
+    def length(self) -> int:
+        return self.call.lengths[0][0]
 
-def shape_for(spec: KernelSpec, length: int) -> Shape:
-    if spec.mask == "window":
-        return Shape(spec.kind, length, True, _NARROW_WINDOW if spec.short else _WIDE_WINDOW)
-    return Shape(spec.kind, _SHORT_LENGTH if spec.short else length, spec.mask == "causal")
+    @property
+    def sizes(self) -> str:
+        return "batch {}, length {}, heads {}/{}".format(
+            len(self.call.lengths), self.length, *self.call.heads
+        )
+
+    @property
+    def scope(self) -> tables.Scope:
+        """The calls that the result speaks for."""
+        lengths = math.ceil(self.length / _REACH), math.floor(self.length * _REACH)
+        group = self.call.heads[0] // self.call.heads[1]
+        return tables.Scope((1, SHORT_ROWS) if _is_brief(self.spec) else lengths, (group, group))
+
+
+def _is_brief(spec: KernelSpec) -> bool:
+    return spec.short and spec.mask != "window"
+
+
+def call_for(
+    spec: KernelSpec, length: int, heads: tuple[int, int] | None = None, batch: int | None = None
+) -> Workload:
+    """The whole call that ranks the kernel's candidates. Its sizes give way where they would get another."""
+    length = _SHORT_LENGTH if _is_brief(spec) else length
+    batch = batch or max(_TOKENS // length, 1)
+    if length <= SHORT_ROWS and spec.mask != "window":
+        batch = max(batch, SHORT_BATCH) if spec.short else min(batch, SHORT_BATCH - 1)
+    return workload_for(spec, batch, length, length, heads or (_WIDTH // spec.qk_dim,) * 2)
 
 
 def candidates(spec: KernelSpec, most: int | None) -> list[Config]:
@@ -82,7 +111,7 @@ def tune(
     jobs: list[Job],
     table: Path,
     timeout: float,
-    trial: Callable[[KernelSpec, Shape, str], Outcome] = try_candidate,
+    trial: Callable[[KernelSpec, Workload, str], Outcome] = try_candidate,
 ) -> Iterator[tuple[Job, Config, Outcome]]:
     """Yields each trial as it ends. A kernel's entry is written once its last has."""
     journal = Journal(table)
@@ -91,9 +120,9 @@ def tune(
             rates = {}
             for config in job.configs:
                 spec = job.spec._replace(config=config)
-                key = f"{cache.entry_path(spec).stem} {job.device_name} {job.how} {job.shape.length}"
+                key = f"{cache.entry_path(spec).stem} {job.device_name} {job.how} {job.sizes}"
                 outcome = journal.outcome(
-                    key, partial(_in_child, child, partial(trial, spec, job.shape, job.device))
+                    key, partial(_in_child, child, partial(trial, spec, job.call, job.device))
                 )
                 if not outcome.rejected:
                     rates[config] = outcome.tflops
@@ -102,7 +131,7 @@ def tune(
                 best = max(
                     rates, key=lambda each: rates[each] * (_WORTHWHILE if each == job.configs[0] else 1)
                 )
-                fields = job.how, job.device_name, job.shape.length, round(rates[best], 1)
+                fields = job.how, job.device_name, job.length, round(rates[best], 1), job.scope
                 tables.add(table, tables.Entry(tables.describe(job.spec), best, *fields))
     journal.discard()
 

@@ -1,25 +1,21 @@
 """One candidate's trial: compile it, check its results, and time or model it. It runs in a child process."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 import warploom
-from warploom.emulator.launch import Launch
 from warploom.harness.judge import Wrong, judge
 from warploom.harness.stopwatch import median_seconds
 from warploom.harness.workload import Workload
 from warploom.interface import signature, targets
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin
-from warploom.timing import attention
-from warploom.timing.attention import Shape
+from warploom.timing.call import seconds
 from warploom.timing.chips import CHIPS
 
-_TIMED_TOKENS, _TIMED_WIDTH = 32768, 2048
+_NARROW_WINDOW, _WIDE_WINDOW = 127, 4095
 
 
 class Outcome(NamedTuple):
@@ -27,13 +23,12 @@ class Outcome(NamedTuple):
     rejected: str = ""  # why, if it is
 
 
-def workload_for(
-    spec: KernelSpec, shape: Shape, batch: int, len_q: int, len_k: int, heads: int = 1
-) -> Workload:
-    """A call that gets the spec's kind of kernel. Its lengths and batch can still ask for another variant."""
+def workload_for(spec: KernelSpec, batch: int, len_q: int, len_k: int, heads: tuple[int, int]) -> Workload:
+    """A call that gets the spec's kind of kernel. Its sizes can still ask for another variant."""
+    left = None if spec.mask != "window" else _NARROW_WINDOW if spec.short else _WIDE_WINDOW
     options: dict[str, Any] = {
-        "causal": shape.causal,
-        "window_size": (shape.left, None),
+        "causal": spec.mask != "full",
+        "window_size": (left, None),
         "softcap": 30.0 * spec.softcap,
         "precise": spec.precise,
     }
@@ -41,7 +36,7 @@ def workload_for(
         options["softmax_scale"] = -(spec.qk_dim**-0.5)
     return Workload(
         ((len_q, len_k),) * batch,
-        (heads, heads),
+        heads,
         (spec.qk_dim, spec.v_dim),
         options,
         packed=spec.ragged,
@@ -55,54 +50,27 @@ def kernel_of(spec: KernelSpec, workload: Workload) -> KernelSpec:
     return workload.spec(spec.kind, spec.arch, spec.config)
 
 
-def traced(spec: KernelSpec, workload: Workload) -> list[Launch]:
-    """The launches of the spec's pass, on one cluster."""
-    with warploom.emulate(spec.arch, schedule="early", sm_count=1, trace=True) as device:
-        run = workload.operands("cpu").ours(spec.kind, config=spec.config)
-        device.launches.clear()  # a precise backward has run its forward
-        run()
-    return device.launches
-
-
-class _Rejected(Exception):
-    """The candidate spills or is wrong."""
-
-
-def try_candidate(spec: KernelSpec, shape: Shape, device: str) -> Outcome:
+def try_candidate(spec: KernelSpec, call: Workload, device: str) -> Outcome:
     """On the CPU, the check is emulated and the time is modelled. A kernel is checked before it is timed."""
-    check = cache(partial(_check, shape=shape, device=device))
-
-    def checked(batch: int, len_q: int, len_k: int, heads: int = 1) -> Workload:
-        workload = workload_for(spec, shape, batch, len_q, len_k, heads)
-        check(kernel_of(spec, workload))
-        return workload
-
-    try:
-        seconds = (
-            _modelled(spec, shape, checked) if device == "cpu" else _measured(spec, shape, checked, device)
-        )
-    except _Rejected as reason:
-        return Outcome(rejected=str(reason))
-    return Outcome(shape.useful_flops(spec.qk_dim, spec.v_dim) / seconds / 1e12)
-
-
-def _check(kernel: KernelSpec, shape: Shape, device: str) -> None:
+    kernel = kernel_of(spec, call)
     code = targets.compiled(kernel).cubin
     if spilled := max(each.stack_bytes for each in cubin.resources(code).values()):
-        raise _Rejected(f"spills {spilled} bytes")
+        return Outcome(rejected=f"spills {spilled} bytes")
     try:
-        _judge(kernel, small_call(kernel, shape), device)
+        _judge(kernel, small_call(kernel), device)
     except Wrong as error:
-        raise _Rejected(f"is wrong: {error}") from error
+        return Outcome(rejected=f"is wrong: {error}")
+    time = _modelled(kernel, call) if device == "cpu" else _measured(kernel, call, device)
+    return Outcome(call.flops(spec.kind) / time / 1e12)
 
 
-def small_call(kernel: KernelSpec, shape: Shape) -> Workload:
+def small_call(kernel: KernelSpec) -> Workload:
     """One that gets this very kernel, with whole and partial tiles."""
-    tile_q, tile_k = kernel.config[:2]
+    tile_q, tile_k = kernel.positions, kernel.config.tile_k
     batch, len_q, len_k = 1, tile_q + 9, tile_q + (2 * tile_k if kernel.kind == "forward" else tile_k + 9)
     if kernel.short and kernel.mask != "window":
         batch, len_q, len_k = signature.SHORT_BATCH, 9, signature.SHORT_ROWS - 7
-    workload = workload_for(kernel, shape, batch, len_q if kernel.bottom_right else len_k, len_k)
+    workload = workload_for(kernel, batch, len_q if kernel.bottom_right else len_k, len_k, (kernel.pack, 1))
     assert kernel_of(kernel, workload) == kernel
     return workload
 
@@ -115,15 +83,13 @@ def _judge(spec: KernelSpec, workload: Workload, device: str) -> None:
     judge(workload, results, exact)
 
 
-def _modelled(spec: KernelSpec, shape: Shape, checked: Callable[..., Workload]) -> float:
-    def probe(batch: int, len_q: int, len_k: int) -> list[Launch]:
-        return traced(spec, checked(batch, len_q, len_k))
+def _modelled(spec: KernelSpec, call: Workload) -> float:
+    from warploom.harness import modelled  # it loads the DSL, which a GPU with a bundle can do without
 
-    return attention.seconds(probe, shape, *spec.config[:2], CHIPS[spec.arch])
+    chip = CHIPS[spec.arch]
+    return seconds(modelled.stages(call, spec.kind, chip, config=spec.config), chip)
 
 
-def _measured(spec: KernelSpec, shape: Shape, checked: Callable[..., Workload], device: str) -> float:
-    batch, heads = max(_TIMED_TOKENS // shape.length, 1), _TIMED_WIDTH // spec.qk_dim
-    operands = checked(batch, shape.length, shape.length, heads).operands(device)
-    (seconds,) = median_seconds([operands.ours(spec.kind, config=spec.config)], device)
-    return seconds / (batch * heads)
+def _measured(spec: KernelSpec, call: Workload, device: str) -> float:
+    (time,) = median_seconds([call.operands(device).ours(spec.kind, config=spec.config)], device)
+    return time

@@ -116,6 +116,22 @@ def extract_field(instruction: Instruction) -> Operation:
     return lanewise(instruction, field, [dtype, U32, U32])
 
 
+@decodes("dp2a")
+def dot_product_of_two(instruction: Instruction) -> Operation:
+    """The halves of `a` times two bytes of `b`, plus `c`. The compiler makes it of some 16-bit products."""
+    instruction.need("lo")
+    a_type, b_type = (instruction.choose({"u32": U32, "s32": S32}) for _ in range(2))
+
+    def part(x: Array, index: int, bits: int) -> Array:
+        return (x << 32 - bits * (index + 1) >> 32 - bits).view(U32)  # a signed type extends its sign
+
+    def dot(a: Array, b: Array, c: Array) -> Array:
+        total: Array = c + part(a, 0, 16) * part(b, 0, 8) + part(a, 1, 16) * part(b, 1, 8)
+        return total
+
+    return lanewise(instruction, dot, [a_type, b_type, U32])
+
+
 @decodes("prmt")
 def permute_bytes(instruction: Instruction) -> Operation:
     instruction.need("b32")
