@@ -66,9 +66,9 @@ class PartialDq(Channel):
         """Free the stages of all but the newest `pending` pieces, once they are read, or even `added`."""
         with cute.arch.elect_one():
             cute.arch.cp_async_bulk_wait_group(pending, read=not added)
-        while self._in_flight[0] > pending:
+        for _ in cutlass.range(pending, self._in_flight[0], unroll=1):
             self._oldest.release()
-            self._in_flight[0] -= 1
+        self._in_flight[0] = least(self._in_flight[0], pending)
 
 
 class _AnyOrder(Record):
