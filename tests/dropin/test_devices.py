@@ -109,7 +109,7 @@ def test_a_cuda_graph_replays_with_new_lengths(machine, cuda):
     captured = case.to(machine)
     with machine.running(), torch.cuda.device(cuda):
         both_passes(captured)  # loads the kernels
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # the default is on the first GPU used
             results = both_passes(captured)
         replay_with_new_lengths(case, captured, results, graph.replay)
 

@@ -346,6 +346,6 @@ def _check_per_head(name: str, tensor: Tensor, q: Tensor, *shapes: tuple[int, ..
     check_tensor(name, tensor, q)
     if tensor.dtype not in FLOATS:
         raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
-    if tensor.shape not in shapes:
+    if not any(tensor.shape == shape for shape in shapes):  # torch.compile gets `in` wrong for traced sizes
         allowed = " or ".join(map(str, shapes))
         raise ValueError(f"{name} must have shape {allowed}, one per query head, not {tuple(tensor.shape)}")

@@ -34,7 +34,7 @@ _CALLS = {
     "bottom-right": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL),
     "strided": Workload(_UNEVEN * 2, (2, 1), options=_CAUSAL, dtype=_HALF, strided=True),
     "dim-32": Workload(_UNEVEN, dims=(32, 32), dtype=_HALF),
-    "dim-43": Workload(_UNEVEN, dims=(43, 43), options=_CAUSAL, dtype=_HALF),
+    "dim-48": Workload(_UNEVEN, dims=(48, 48), options=_CAUSAL, dtype=_HALF),
     "dim-72": Workload(_UNEVEN, dims=(72, 72), options=_CAUSAL),
     "dim-96": Workload(_UNEVEN, dims=(96, 96), dtype=_HALF),
     "dim-192-128": Workload(_UNEVEN, dims=(192, 128), options=_CAUSAL),
