@@ -45,9 +45,10 @@ def judge(case, actual, expected):
         floor = 0 if name == "out" else GRADIENT_FLOOR * terms**0.5
         floor += {"dq": from_delta, "dk": from_delta.max()}.get(name, 0)
         error = (x.detach().cpu().double() - wanted).norm(dim=-1)
-        wrong = ~(
-            error <= share * (wanted.norm(dim=-1) + floor) + x.shape[-1] * 2**-24 * (x.dtype == torch.float16)
-        )
+        size = wanted.norm(dim=-1)
+        if name == "out" and x.shape[-1] == 4:  # so few entries may all cancel, but their rounding does not
+            size = size.clamp(min=(size > 0) * max(case.k.shape[-3], 1) ** -0.5)
+        wrong = ~(error <= share * (size + floor) + x.shape[-1] * 2**-24 * (x.dtype == torch.float16))
         assert not wrong.any(), f"{name} is off by {error[wrong][:4]} in rows {wrong.nonzero()[:4].tolist()}"
     if actual.dq is not None:
         assert not actual.dq.cpu()[(expected.out == 0).all(-1)].any()
