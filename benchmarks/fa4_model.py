@@ -198,7 +198,10 @@ def _costs(
     else:  # a CTA has one tile, so a short tile hides no less than a long one
         heads = pack * min(group // pack, 2), 1
         shapes = probes.Shapes(call._replace(heads=heads), False, layout.tile, layout.block // pack)
-        workloads = [shapes.long(square=True), *[shapes.short()] * (call.band[0] is not None)]
+        workloads = [
+            shapes.long(square=True),
+            *[shapes.short()] * (call.band[0] is not None or shapes.is_uneven),
+        ]
     alone = kind == "backward" and not call.deterministic
 
     def small(workload: Workload) -> probes.Small:

@@ -166,7 +166,10 @@ def test_an_illegal_configuration_is_refused(table):
 
 def test_the_shipped_table_is_legal_and_covers_both_architectures():
     entries = tables.read(tables.SHIPPED)
-    assert len(entries) == 24
+    covered = {tuple(each.kernel.values()) for each in entries}
+    for arch, kind, dim in itertools.product(["sm90", "sm100"], ["forward", "backward"], [64, 128, 256]):
+        assert {(kind, arch, dim, dim, mask) for mask in ("full", "causal")} <= covered
+    assert tables.faults(tables.SHIPPED) == []
     for entry in entries:
         assert entry.config in tuning.legal_configs(SPEC._replace(**entry.kernel))
 

@@ -9,10 +9,12 @@ from warploom.kernels.spec import L2_BYTES, KernelSpec
 _LEAST_BLOCKS = 4  # of keys in a split, so that its start and its partial result stay a small cost
 _GOOD_ENOUGH = 0.85  # of the best share of busy SMs. Preferring few splits is FlashAttention-2's idea.
 _MOST_TILES = 2**30
-# In the backward, as so many queries more for a tile: its start and end, and a partial dK and dV.
-_TILE_ROWS, _PARTIAL_ROWS = 128, 256
+# The backward's are those that choose best by the cycle model. As so many queries more for a tile: its start
+# and end, and a partial dK and dV.
+_TILE_ROWS, _PARTIAL_ROWS = 192, 192
+_LEAST_STEPS = 2  # in a split
 _MOST_WAVES = 8  # beyond which a grid is even enough
-_TAIL = 0.125  # of the longest tile: how far apart the SMs end when tiles of all lengths go longest first
+_TAIL = 0.06  # of the longest tile: how far apart the SMs end when tiles of all lengths go longest first
 _LONGEST, _WEIGHTED = 2.5, 1.5  # of a packed batch's mean length: its longest, and that of an average token
 
 
@@ -73,9 +75,10 @@ def best_backward_splits(
         part = math.ceil(steps / splits) * tile_q + extra
         if mean == longest:
             return math.ceil(waves) * part
-        return max(part, waves * (mean * group / splits + extra) + _TAIL * part)
+        even = waves * (mean * group / splits + extra) + _TAIL * part
+        return max(part, even, math.ceil(waves) * (tile_q + extra))  # some SM has so many tiles
 
-    most = min(math.ceil(_MOST_WAVES * clusters / tiles), steps // _LEAST_BLOCKS, clusters)
+    most = min(math.ceil(_MOST_WAVES * clusters / tiles), steps // _LEAST_STEPS, clusters)
     return min(range(fewest, max(most, fewest) + 1), key=time)
 
 

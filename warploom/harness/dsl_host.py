@@ -3,6 +3,7 @@
 It patches torch and the DSL for good, so it needs a process of its own.
 """
 
+import importlib
 import os
 import time
 import types
@@ -57,7 +58,8 @@ class Host:
         cute.runtime.from_dlpack = lambda x, *args, **kwargs: from_dlpack(
             as_device_tensor(x)[0], *args, **kwargs
         )
-        cutlass.utils.HardwareInfo = lambda *_, **__: types.SimpleNamespace(
+        hardware = importlib.import_module("cutlass.utils.hardware_info")
+        cutlass.utils.HardwareInfo = vars(hardware)["HardwareInfo"] = lambda *_, **__: types.SimpleNamespace(
             get_max_active_clusters=lambda cluster_size, **_: self.sm_count // cluster_size,
             get_device_multiprocessor_count=lambda: self.sm_count,
         )

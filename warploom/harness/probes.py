@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import statistics
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -62,8 +63,16 @@ class Shapes(NamedTuple):
             length = round_up(_SHORT_TILES // splits * self.tile + self._left, self.tile)
             return self._resized(length, length, 1, self._left)
         other = self.tile if self._left is not None or self.call.options.get("causal") else 2 * self.block
-        spare = _SPARE_ROWS * (self.call.packed and any(len_k % 64 for _, len_k in self.call.lengths))
-        return self._resized(self.tile - spare, other - spare, _SHORT_TILES // splits, self._left)
+        sizes = self.tile, other
+        if self.is_uneven:
+            usual = (statistics.median_low(side) for side in zip(*self.call.lengths, strict=True))
+            own_first = list(usual)[:: 1 if self.by_queries else -1]
+            sizes = min(sizes[0] - _SPARE_ROWS, own_first[0]), min(sizes[1] - _SPARE_ROWS, own_first[1])
+        return self._resized(*sizes, _SHORT_TILES // splits, self._left)
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.call.packed and any(len_k % 64 for _, len_k in self.call.lengths)
 
     def edges(self, splits: int = 1) -> Workload:
         """A long tile of keys that has only the diagonal, for many query heads."""

@@ -32,7 +32,9 @@ def _suits_backward(spec: KernelSpec, config: Config) -> bool:
 
 def dq_piece(spec: KernelSpec, config: Config) -> int:
     """How many columns of a block's dQ the backward makes at once."""
-    return spec.qk_dim if spec.qk_dim <= (128 if config.tile_k == 128 else 192) else 128
+    if config.tile_k == 128 and spec.qk_dim > 128:
+        return 64  # two stages of these fit. With one, each step would wait for a reduction.
+    return spec.qk_dim if spec.qk_dim <= 192 else 128
 
 
 def query_slices(spec: KernelSpec, config: Config) -> int:
