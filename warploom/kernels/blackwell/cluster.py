@@ -4,6 +4,7 @@ The CTA of rank 0 *leads*: it issues the MMAs, and its commits reach both. The o
 each of its loads to the leader's barrier.
 """
 
+import copy
 from typing import Any
 
 import cutlass
@@ -53,7 +54,8 @@ class Relay(Record):
     """Takes a stream's place in the loader's loop."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+        self._channel = copy.copy(channel)
+        self._channel.crosses = not isinstance(channel, Stream)  # this CTA's own loader fills a stream
 
     @at_caller
     def load(self, place: Place | None = None, rider: Any = None) -> None:

@@ -11,7 +11,6 @@ from cutlass import Int32, cute
 
 from warploom.kernels.blackwell import tmem
 from warploom.kernels.common.call import VECTOR_BYTES, itemsize
-from warploom.kernels.common.epilogue import run_of
 from warploom.kernels.common.tma import Place
 from warploom.kernels.common.tracing import Record, elements, select
 
@@ -29,19 +28,21 @@ class RowPair(Record):
         words = elements(cute.recast_tensor(tmem.rounded(values, self._dtype), Int32))
         is_odd, per_word = self._side == 1, 4 // itemsize(self._dtype)
         for first in range(0, len(words), 2 * _WORDS):
-            halves = [cute.make_rmem_tensor(_WORDS, Int32) for _ in self._rows]
+            halves: list[list[Int32]] = [[], []]
             for index in range(_WORDS):
                 low, high = words[first + index], words[first + _WORDS + index]
                 other = cute.arch.shuffle_sync_bfly(select(is_odd, low, high), offset=1)
-                halves[0][index], halves[1][index] = select(is_odd, other, low), select(is_odd, high, other)
+                halves[0].append(select(is_odd, other, low))
+                halves[1].append(select(is_odd, high, other))
             column = first_column + (first + self._side * _WORDS) * per_word
             for half, (exists, row) in zip(halves, self._rows, strict=True):
-                _store_if(
-                    exists & (column < cute.size(row)), cute.recast_tensor(half, self._dtype), row, column
-                )
+                _store_if(exists & (column < cute.size(row)), half, row.iterator + column)
 
 
-@cute.jit
-def _store_if(condition: Any, values: cute.Tensor, row: cute.Tensor, column: Int32) -> None:
-    if condition:
-        cute.autovec_copy(values, run_of(row, column, cute.size(values)))
+def _store_if(condition: Any, words: Sequence[Int32], target: cute.Pointer) -> None:
+    """Predicated and not branched, so that the warp stays together for its next load from tensor memory."""
+    cute.arch.inline_ptx(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, {$r0}, 0;"
+        " @wanted st.global.v4.b32 [{$r1}], { {$r2}, {$r3}, {$r4}, {$r5} }; }",
+        read_only_args=[Int32(condition), target.toint(), *words],
+    )

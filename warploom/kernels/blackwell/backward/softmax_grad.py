@@ -155,4 +155,3 @@ class Half(Record):
             gradient.values.store(gradient.values.load() * scale)
             clear_if(unused, gradient.values)
             rows.store(gradient.values, first)
-            cute.arch.sync_warp()  # the next load needs all lanes
