@@ -42,6 +42,7 @@ def test_spills(arch, variant, kind):
         *(SHIFTED._replace(**{flag: True}) for flag in ("softcap", "precise", "negative_scale")),
         CAUSAL._replace(precise=True),
         PACKED._replace(dim=192),
+        FULL._replace(dim=72, v_dim=72),
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """The two ways in which Blackwell's forward writes its output. The correction warps call `store`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,24 +21,27 @@ from warploom.kernels.common.tracing import Record, quotient
 from warploom.kernels.spec import KernelSpec
 
 Reader = Callable[[Int32], cute.Tensor]  # a chunk of the thread's finished row, by its first column
-_STAGES = 2
+_STAGED_COLUMNS = 128
 
 
-def panel_shape(spec: KernelSpec) -> TileShape:
-    width = tma.panel_width(out_columns(spec))
-    return TileShape(LANES, width, width, pack=spec.pack)
+def slab_shape(spec: KernelSpec) -> TileShape:
+    """Narrow slabs are the last resort, since each costs a round trip to L2 before its buffer is free."""
+    columns = next(each for each in (64, 96, CHUNK) if out_columns(spec) % each == 0)
+    return TileShape(LANES, columns, tma.panel_width(columns), pack=spec.pack)
 
 
 class TmaEpilogue(Record):
-    """Panels of 128 rows are staged in shared memory, and a warp of its own sends them by TMA."""
+    """Slabs of 128 rows are staged in shared memory, and a warp of its own sends them by TMA."""
 
     warps = 1
 
     def __init__(self, smem: Any, spec: KernelSpec, outputs: Outputs) -> None:
-        self._spec, self._maps, self._shape = spec, outputs.maps, panel_shape(spec)
-        self._buffer = tma.allocate(smem, element_type(spec), _STAGES * self._shape.size)
-        self._panels = Channel(smem, _STAGES, consumer_warps=1, producer_warps=tmem.WARPS)
-        self.channels = [self._panels, *self._maps]
+        self._spec, self._maps, self._shape = spec, outputs.maps, slab_shape(spec)
+        stages = min(_STAGED_COLUMNS // self._shape.columns, 2)
+        self._buffer = tma.allocate(smem, element_type(spec), stages * self._shape.size)
+        self._slabs = Channel(smem, stages, consumer_warps=1, producer_warps=tmem.WARPS)
+        self._round = math.gcd(stages * self._shape.columns, out_columns(spec))  # columns in flight together
+        self.channels = [self._slabs, *self._maps]
 
     def stager(self) -> mma.Stager:
         return mma.Stager(self._buffer, self._shape)
@@ -46,34 +50,39 @@ class TmaEpilogue(Record):
     def store(self, stager: mma.Stager, row: ResultRow, read: Constexpr) -> None:
         for part in cutlass.range_constexpr(len(self._maps)):
             for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
-                self._stage_panel(stager, read, part, column)
+                self._stage_slab(stager, read, part, column)
 
-    def _stage_panel(self, stager: mma.Stager, read: Reader, part: int, column: Int32) -> None:
-        self._panels.acquire()
+    def _stage_slab(self, stager: mma.Stager, read: Reader, part: int, column: Int32) -> None:
+        self._slabs.acquire()
         for first in range(0, self._shape.columns, CHUNK):
             rounded = output_part(read(column + first), element_type(self._spec), part)
-            stager.write(rounded, first, self._panels.stage)
+            stager.write(rounded, first, self._slabs.stage)
         cute.arch.fence_view_async_shared()
-        self._panels.publish()
+        self._slabs.publish()
 
     @cute.jit
     def run(self, tiles: Scheduler, first_row: Int32, halves: Constexpr) -> None:
-        """The epilogue warp's role."""
+        """The epilogue warp's role. It takes each tile early, or the next could not be claimed."""
         tile = tiles.next()
         while tile.exists:
+            following = tiles.next()
             for half in cutlass.range(halves, unroll=1):
                 for part in cutlass.range_constexpr(len(self._maps)):
-                    for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
+                    for column in cutlass.range(0, self._spec.v_dim, self._round, unroll=1):
                         position = quotient(first_row + half * LANES, self._shape.pack)
-                        self._send_panel(part, tile.result_place(position), column)
-            tile = tiles.next()
+                        self._send_round(part, tile.result_place(position), column)
+            tile = following
 
-    def _send_panel(self, part: int, place: Place, column: Int32) -> None:
-        self._panels.wait()
-        panel = self._shape.at(self._buffer, _STAGES)[None, None, self._panels.stage]
-        tma.send_slab(self._maps[part], panel, self._shape, place._replace(column=column), self._spec.ragged)
+    def _send_round(self, part: int, place: Place, column: Int32) -> None:
+        buffers, sent = self._shape.at(self._buffer, self._slabs.stages), []
+        for first in range(0, self._round, self._shape.columns):
+            self._slabs.wait()
+            slab, target = buffers[None, None, self._slabs.stage], place._replace(column=column + first)
+            tma.send_slab(self._maps[part], slab, self._shape, target, self._spec.ragged)
+            sent.append(self._slabs.hold())
         tma.wait_for_slabs()
-        self._panels.release()
+        for each in sent:
+            each.release()
 
 
 class DirectEpilogue(Record):

@@ -7,7 +7,7 @@
     softmax          4 for each half  S                          P, factors, lse
     correction       4                factors, O                 O corrected; at the end, the output
     convert          4, if needed     k, v in FP8                k, v in 16 bits
-    epilogue         1, if needed     panels of the output       out (TMA)
+    epilogue         1, if needed     slabs of the output        out (TMA)
 
 A tile has two *halves* of 128 queries, which ping-pong: one's softmax runs under the other's MMAs. A thread
 has a whole row. With the widest heads there is one half, whose scores alternate between the two slots. In a
@@ -28,7 +28,7 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.budget import out_columns
 from warploom.kernels.blackwell.cluster import Cluster, Relay
-from warploom.kernels.blackwell.epilogue import DirectEpilogue, TmaEpilogue, panel_shape
+from warploom.kernels.blackwell.epilogue import DirectEpilogue, TmaEpilogue, slab_shape
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, element_type, itemsize, weight_type
@@ -45,7 +45,7 @@ from warploom.kernels.common.precise import make_softmax
 from warploom.kernels.common.scores import HeadChain
 from warploom.kernels.common.softmax import OnlineSoftmax
 from warploom.kernels.common.tile import Tile, Tiling
-from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
+from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, variables, warp_index
 from warploom.kernels.common.walk import ForwardWalk
 from warploom.kernels.spec import KernelSpec
 
@@ -242,23 +242,29 @@ class CorrectionWarps(Record):
 
     @cute.jit
     def run(self) -> None:
+        """A tile's first P V needs no correction, only the last tile's O out of its way."""
         pipe = self.pipe
+        for half in cutlass.range_constexpr(pipe.shapes.halves):
+            self.slots[half].release()
         tile = pipe.tiles.next()
         while tile.exists:
             count = pipe.tiles.walk(tile).count
             for step in cutlass.range(count, unroll=1):
                 for half in cutlass.range_constexpr(pipe.shapes.halves):
-                    self.correct(half, has_output=step > 0)
+                    correction = self.receive(half, has_output=step > 0)
+                    if step > 0:
+                        self.correct(half, correction)
             for half in cutlass.range_constexpr(pipe.shapes.halves):
                 self.finish(tile, half, has_output=count > 0)
-            tmem.finish_loads()
+                tmem.finish_loads()
+                if count > 0:
+                    tmem.release(self.slots[half])
             tile = pipe.tiles.next()
         tmem.before_signal()
 
     @cute.jit
-    def correct(self, half: Constexpr, has_output: Any) -> None:
-        correction = self.receive(half, has_output)
-        if has_output & cute.arch.vote_any_sync(correction != 1.0):
+    def correct(self, half: Constexpr, correction: Float32) -> None:
+        if cute.arch.vote_any_sync(correction != 1.0):
             for first in cutlass.range(0, self.pipe.spec.v_dim, CHUNK, unroll=1):
                 values = self.scaled(half, correction, first)
                 tmem.finish_loads()
@@ -270,7 +276,7 @@ class CorrectionWarps(Record):
         pipe, factor = self.pipe, self.receive(half, has_output)
         like = tmem.row(CHUNK, pipe.first_row + half * LANES).pack_gqa(pipe.spec.pack)
         row = ResultRow(pipe.spec, pipe.outputs, tile, like, 0)
-        pipe.epilogue.store(self.stager, row, partial(self.finished, half, factor, ~(has_output & row.used)))
+        pipe.epilogue.store(self.stager, row, partial(self.finished, half, factor, has_output, row.used))
 
     @cute.jit
     def receive(self, half: Constexpr, has_output: Any) -> Float32:
@@ -291,9 +297,12 @@ class CorrectionWarps(Record):
             chunk.set_pair(*at, F32x2(native=True).multiply(chunk.pair(*at), both(factor)))
         return chunk.values
 
-    def finished(self, half: int, factor: Float32, unused: Any, first_column: Int32) -> cute.Tensor:
-        values = self.scaled(half, factor, first_column)
-        clear_if(unused, values)
+    @cute.jit
+    def finished(self, half: Constexpr, factor: Float32, has_output: Any, used: Any, first: Int32) -> Any:
+        values = variables(Float32, CHUNK, 0.0)
+        if has_output:  # or else the next tile's MMAs may be writing there
+            values.store(self.scaled(half, factor, first).load())
+            clear_if(~used, values)
         return values
 
 
@@ -331,7 +340,7 @@ def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     shapes = Shapes(spec)
     launch_planner(call, {shapes.tiling: call.plan}, stream)
-    work, outputs = Work.of(shapes.tiling, call, call.plan), Outputs.of(call, panel_shape(spec))
+    work, outputs = Work.of(shapes.tiling, call, call.plan), Outputs.of(call, slab_shape(spec))
     forward(shapes, Sources.of(spec, call, shapes.inputs), outputs, work).launch(
         **work.launch_options(shapes.tiling, call.sm_count, shapes.warps * WARP_SIZE), stream=stream
     )
