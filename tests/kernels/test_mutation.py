@@ -4,7 +4,7 @@ A mutant counts as caught only if the emulator raises. Wrong values do not count
 """
 
 import random
-from collections import Counter
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -13,58 +13,45 @@ from torch import bfloat16
 import warploom
 from tests.kernels.cases import PACKED, WIDEST, Variant
 from tests.kernels.mutants import mutants_of, running, with_every_mutant
+from tests.kernels.survivors import survivors_of
 from warploom.emulator import EmulatorError, Unsupported
 from warploom.emulator.ptx import without_drifting_lines
-from warploom.interface import targets
+from warploom.interface import launch, targets
+from warploom.kernels.spec import Config
 
 REQUIRED_SHARE = 0.95
 SAMPLE = 10  # for each pass
-# Each is a schedule and a number of clusters. Most mutants fall to the first.
-ATTEMPTS = [("late", 1), ("random", 2), ("early", 1)]
-# Ragged kernels have all the synchronisation of dense ones, and more. The widest heads reuse buffers.
-SUBJECTS = [(variant, kind) for variant in (PACKED, WIDEST) for kind in ("forward", "backward")]
-# On Blackwell both of those backwards are for pairs. This one is for a lone CTA, in two sweeps.
-LONE = Variant(bfloat16, 192, 192, "causal", bottom_right=True, ragged=True), "backward"
+# Each is a schedule, a number of clusters, and the backward's splits. Most mutants fall to the first.
+ATTEMPTS = [
+    ("late", 1, 1),
+    ("random", 2, 1),
+    ("early", 1, 1),
+    ("late", 1, 2),
+    ("early", 2, 1),  # a tile comes too early for its turn at dQ
+    ("late", 8, 1),  # a CTA's last tile has keys
+]
 
-_RELEASE = "fence.release.sync_restrict::shared::cta.cluster"
-_COMMIT = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
-_TILE_END = "softmax_grad.Half.store_gradients"
-# The mutants that change nothing, because another instruction does the same job.
-SURVIVORS = {
-    "sm90": {
-        # Every product starts with a fence, wherever the compiler puts the writes of its registers. In this
-        # PTX none lies between the fence for Q K' and the product with V, in either loop. And under a causal
-        # mask, the masked loop never takes the second turn that would reuse the scores' registers.
-        "delete wgmma.fence.sync.aligned in forward.Attention.step",
-        # Likewise, in both loops: dP follows the fence for S, and dQ and dK follow the fence for dV.
-        "delete wgmma.fence.sync.aligned in backward.KeyGradients.step",
-        "delete wgmma.fence.sync.aligned in backward.KeyGradients.start_dq",
-        # If dO has as many stages as Q, nothing waits for dV alone, and it joins the next group.
-        "delete wgmma.commit_group.sync.aligned in backward.KeyGradients.step",
-        # The store of dV joins the group of dK's.
-        "delete cp.async.bulk.commit_group in backward.KeyGradients.epilogue",
-        # The loader clears K's spare rows and then V's. The MMAs wait for both, so V's pair covers K too.
-        "delete fence.proxy.async.shared::cta in loads.load_backward",
-        "delete bar.warp.sync in loads.load_backward",
-    },
-    "sm100": {
-        # As on Hopper: the last scrub of the tiles that are held covers the others. So does the last relay.
-        "delete fence.proxy.async.shared::cta in loads.load_backward",
-        "delete bar.warp.sync in loads.load_backward",
-        f"delete {_RELEASE} in loads.load_backward",
-        f"delete {_RELEASE} in loads.load_forward",
-        # The mailbox is free when the first tile is sent.
-        "skip mbarrier.try_wait.parity.acquire.cluster.shared.b64 in cluster._PairScheduler._send",
-        # Before an MMA overwrites dK or dV, it also waits for the same warps to hand over the next scores.
-        f"delete bar.warp.sync in {_TILE_END}",
-        f"delete {_RELEASE} in {_TILE_END}",
-        f"delete tcgen05.wait::ld.sync.aligned in {_TILE_END}",
-        f"delete tcgen05.fence::before_thread_sync in {_TILE_END}",
-        # Whoever waits for these commits knows by another way that the MMAs before them have finished.
-        f"arrive at once in place of {_COMMIT} in forward.MmaWarp.run",
-        f"arrive at once in place of {_COMMIT} in roles.Cta.issue_mmas",
-        f"arrive at once in place of {_COMMIT} in roles.Cta._sweep",
-        f"arrive at once in place of {_COMMIT} in single.MmaWarp.use_d_out",
+
+class Recipe(NamedTuple):
+    variant: Variant
+    kind: str
+    config: Config | None = None  # of the backward
+    only: str = ""  # the functions whose mutants count, if other kernels cover the rest
+
+
+# Ragged kernels have all the synchronisation of dense ones, and more. The widest heads reuse buffers.
+_SHARED = {
+    f"{kind} {variant.dim}": Recipe(variant, kind)
+    for variant in (PACKED, WIDEST)
+    for kind in ("forward", "backward")
+} | {"backward 128, any order": Recipe(PACKED._replace(deterministic=False), "backward", only="dq_reduce.")}
+_WIDE = Variant(bfloat16, 192, 192, "causal", bottom_right=True, ragged=True)
+RECIPES = {
+    "sm90": _SHARED,
+    "sm100": _SHARED
+    | {
+        "backward 192, one CTA": Recipe(_WIDE, "backward", Config(64, 128, 2)),
+        "backward 192/128": Recipe(PACKED._replace(dim=192), "backward", only="latent_dkv."),
     },
 }
 
@@ -72,13 +59,15 @@ SURVIVORS = {
 class Subject:
     """One pass of one variant, on a problem that reaches all of its synchronisation."""
 
-    def __init__(self, arch, variant, kind):
-        self.arch, self.kind = arch, kind
-        binary = targets.compiled(variant.spec(kind, arch))
+    def __init__(self, arch, name):
+        variant, kind, config, only = RECIPES[arch][name]
+        self.arch, self.kind, spec = arch, kind, variant.spec(kind, arch)
+        spec = spec._replace(config=config or spec.config)
+        binary = targets.compiled(spec)
         ptx = without_drifting_lines(binary.ptx)
-        self.mutants = mutants_of(ptx)
+        self.mutants = [each for each in mutants_of(ptx) if each.function.startswith(only)]
         self.binary = binary._replace(ptx=with_every_mutant(ptx, self.mutants))
-        tile_q, tile_k, stages, _, self.ctas = variant.configs(arch)[kind == "backward"]
+        tile_q, tile_k, stages, _, self.ctas = spec.config
         # Whole and partial tiles, edges and an interior, and rings of buffers that wrap around.
         if kind == "forward":
             len_q, len_k = tile_q + 1, (stages + 1) * tile_k + 2
@@ -88,15 +77,20 @@ class Subject:
             len_k = max(len_k, len_q + 2)
         else:
             len_q = max(len_q, len_k)
-        # Tiles without keys come last.
-        self.case = variant.case([len_q, 3, 20, 20, 0, 0], [len_k, 5, 0, 0, 9, 9], heads=1)
+        # In the backward, two key tiles end at the same block of queries. Tiles without keys come last.
+        second = tile_k + 5 if variant.deterministic and kind == "backward" else 5
+        self.case = variant.case(
+            [len_q, 3, 20, 20, 0, 0], [len_k, second, 0, 0, 9, 9], heads=1, config=(None, config)
+        )
+        self.attempts = [n for n, each in enumerate(ATTEMPTS) if kind == "backward" or each[2] == 1]
         self.out, self.lse = warploom.flash_attn_forward(*self.case[:3], **self.case.options)
 
     def run(self, number, attempt):
         q, k, v, d_out, _, options, deterministic = self.case
-        schedule, sm_count = ATTEMPTS[attempt]
+        schedule, sm_count, splits = ATTEMPTS[attempt]
         with (
             mock.patch.object(targets, "compiled", return_value=self.binary),
+            mock.patch.object(launch, "backward_splits", return_value=splits),
             running(number),
             warploom.emulate(
                 self.arch,
@@ -115,7 +109,7 @@ class Subject:
 
     def catches(self, number):
         try:
-            for attempt in range(len(ATTEMPTS)):
+            for attempt in self.attempts:
                 self.run(number, attempt)
         except Unsupported:  # the mutant is malformed, which proves nothing
             raise
@@ -124,27 +118,30 @@ class Subject:
         return False
 
     def survivors(self, numbers):
-        for attempt in range(len(ATTEMPTS)):
+        for attempt in self.attempts:
             self.run(None, attempt)  # or else every mutant would look caught
-        return Counter(self.mutants[number].kind for number in numbers if not self.catches(number))
+        return {str(self.mutants[number]) for number in numbers if not self.catches(number)}
 
 
-@pytest.mark.parametrize("kind", ["forward", "backward"])
-def test_a_sample_of_the_mutants(arch, kind):
-    subject = Subject(arch, PACKED, kind)
-    assert (
-        set(subject.survivors(random.Random(0).sample(range(len(subject.mutants)), SAMPLE)))
-        <= SURVIVORS[arch]
-    )
+@pytest.mark.parametrize("name", ["forward 128", "backward 128"])
+def test_a_sample_of_the_mutants(arch, name):
+    subject = Subject(arch, name)
+    numbers = random.Random(0).sample(range(len(subject.mutants)), SAMPLE)
+    every, excused = list(map(str, subject.mutants)), survivors_of(arch, name)
+    assert excused <= set(every)
+    assert subject.survivors(numbers) == excused & {every[number] for number in numbers}
 
 
 @pytest.mark.wide
-def test_every_mutant(arch):
-    total, survivors = 0, Counter()
-    for variant, kind in [*SUBJECTS, *[LONE] * (arch == "sm100")]:
-        subject = Subject(arch, variant, kind)
-        survivors += subject.survivors(range(len(subject.mutants)))
-        total += len(subject.mutants)
-    print(f"\n{arch}: {total - survivors.total()} of {total} mutants are caught")
-    assert set(survivors) == SURVIVORS[arch]
-    assert survivors.total() <= (1 - REQUIRED_SHARE) * total
+@pytest.mark.parametrize(("arch", "name"), [(arch, name) for arch in RECIPES for name in RECIPES[arch]])
+def test_every_mutant(arch, name):
+    subject = Subject(arch, name)
+    assert subject.survivors(range(len(subject.mutants))) == survivors_of(arch, name)
+
+
+@pytest.mark.wide
+def test_the_share_that_is_caught(arch):
+    total = sum(len(Subject(arch, name).mutants) for name in RECIPES[arch])
+    survivors = sum(len(survivors_of(arch, name)) for name in RECIPES[arch])
+    print(f"\n{arch}: {total - survivors} of {total} mutants are caught")
+    assert survivors <= (1 - REQUIRED_SHARE) * total

@@ -1,0 +1,70 @@
+"""The mutants that change nothing, because another instruction does the same job.
+
+Each has, for each recipe of test_mutation.py, its ordinals among the like instructions of that function.
+"""
+
+F128, F256, B128, B256 = "forward 128", "forward 256", "backward 128", "backward 256"
+LONE = "backward 192, one CTA"
+
+_WGMMA_FENCE = "delete wgmma.fence.sync.aligned"
+_PROXY_FENCE = "delete fence.proxy.async.shared::cta"
+_WARP_SYNC = "delete bar.warp.sync"
+_BULK_COMMIT = "delete cp.async.bulk.commit_group"
+_RELEASE = "delete fence.release.sync_restrict::shared::cta.cluster"
+_ACQUIRE = "delete fence.acquire.sync_restrict::shared::cluster.cluster"
+_BEFORE_SIGNAL = "delete tcgen05.fence::before_thread_sync"
+_COMMIT = "arrive at once in place of tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
+_TILE_END = "softmax_grad.Half.store_gradients"
+
+_SM90 = {
+    # Every product starts with a fence, wherever the compiler puts the writes of its registers. In this PTX
+    # none lies between the fence for Q K' and the product with V, in either loop. And under a causal mask,
+    # the masked loop never takes the second turn that would reuse the scores' registers.
+    (_WGMMA_FENCE, "forward.Attention.step"): {F128: [0, 1, 3], F256: [1, 2, 3]},
+    # Likewise, in both loops: dP follows the fence for S, and dQ and dK follow the fence for dV.
+    (_WGMMA_FENCE, "backward.KeyGradients.score"): {B128: [1, 3], B256: [1, 3]},
+    (_WGMMA_FENCE, "backward.KeyGradients.step"): {B128: [1, 3], B256: [0, 1, 2, 3]},
+    (_WGMMA_FENCE, "backward.KeyGradients.start_dq"): {B128: [0, 1], B256: [0, 1, 2, 3]},
+    # If dO has as many stages as Q, nothing waits for dV alone, and it joins the next group.
+    ("delete wgmma.commit_group.sync.aligned", "backward.KeyGradients.step"): {B128: [0, 2]},
+    # The store of dV joins the group of dK's.
+    (_BULK_COMMIT, "backward.KeyGradients.store_whole"): {B128: [0], B256: [0]},
+    # The loader clears K's spare rows and then V's. The MMAs wait for both, so V's pair covers K too.
+    (_PROXY_FENCE, "loads.load_backward"): {B128: [0], B256: [0]},
+    (_WARP_SYNC, "loads.load_backward"): {B128: [1], B256: [1]},
+}
+_SM100 = {
+    # As on Hopper: of the tiles that are held, the last covers the others. That goes for clearing their spare
+    # rows, for waiting for their buffers, and for relaying them.
+    (_PROXY_FENCE, "loads.load_backward"): {B128: [0, 1, 2], B256: [0, 1, 2], LONE: [0]},
+    (_WARP_SYNC, "loads.load_backward"): {B128: [3, 4], B256: [3, 4, 9], LONE: [1]},
+    (_ACQUIRE, "loads.load_backward"): {B128: [1, 2], B256: [1, 3]},
+    (_RELEASE, "loads.load_backward"): {B128: [0, 1], B256: [0, 1, 2, 3]},
+    (_RELEASE, "loads.load_forward"): {F256: [0]},
+    (_ACQUIRE, "roles.Cta.issue_mmas"): {B128: [0, 1], B256: [0, 1, 2, 3]},
+    # The mailbox is free when the first tile is sent.
+    ("skip mbarrier.try_wait.parity.relaxed.cluster.shared.b64", "cluster._PairScheduler._send"): {B128: [0]},
+    (_ACQUIRE, "cluster._PairScheduler._send"): {B128: [0]},
+    # Before an MMA overwrites dK or dV, it also waits for the same warps to hand over the next scores.
+    (_WARP_SYNC, _TILE_END): {B128: [0], B256: [0, 1, 2], LONE: [0, 1]},
+    ("delete tcgen05.wait::ld.sync.aligned", _TILE_END): {B256: [1], LONE: [0]},
+    (_BEFORE_SIGNAL, _TILE_END): {B256: [1], LONE: [0]},
+    # Whoever waits for these commits knows by another way that the MMAs before them have finished.
+    (_COMMIT, "forward.MmaWarp.run"): {F128: [0]},
+    (_COMMIT, "roles.Cta.issue_mmas"): {LONE: [0, 1]},
+    (_COMMIT, "roles.Cta._sweep"): {LONE: [0]},
+    (_COMMIT, "single.MmaWarp.use_d_out"): {LONE: [2]},
+    # A round's first slab joins the group of its second.
+    (_BULK_COMMIT, "epilogue.TmaEpilogue._send_round"): {F128: [0], F256: [0]},
+    # The epilogue warp has the next tile before it frees a slab, which the correction warps wait for. And
+    # they take no further tile until its lanes have met at that slab.
+    ("skip mbarrier.try_wait.parity.shared.b64", "forward.CorrectionWarps.run"): {F128: [1], F256: [1]},
+    (_WARP_SYNC, "epilogue.TmaEpilogue.run"): {F128: [1], F256: [1]},
+    # The correction warps' last use of tensor memory was followed by the fence of a release.
+    (_BEFORE_SIGNAL, "forward.CorrectionWarps.run"): {F128: [2], F256: [1]},
+}
+
+
+def survivors_of(arch, name):
+    listed = {"sm90": _SM90, "sm100": _SM100}[arch]
+    return {f"{what} in {where} #{n}" for (what, where), each in listed.items() for n in each.get(name, ())}
