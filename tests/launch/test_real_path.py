@@ -13,6 +13,7 @@ from tests.dropin.test_devices import PACKED
 from warploom import cli
 from warploom.interface import targets
 from warploom.native import driver, gpu, link
+from warploom.native.binary import Binary
 from warploom.store import cache
 
 PASSES = "forward", "backward"
@@ -89,6 +90,12 @@ def test_a_driver_that_is_too_old_is_told_what_to_do(monkeypatch):
     monkeypatch.setattr(driver, "version", lambda: (11, 8))
     with pytest.raises(RuntimeError, match=r"supports CUDA 11\.8.*update the driver to release 525"):
         gpu.load(binary)
+
+
+@pytest.mark.parametrize(("isa", "cuda"), [("8.8", 12), ("9.4", 13)])
+def test_the_ptx_version_says_which_driver_a_kernel_needs(isa, cuda):
+    ptx = f"// Cuda compilation tools, release 13.4, V13.4.59\n\n.version {isa}\n.target sm_90a\n"
+    assert Binary(b"", ptx, b"").cuda == cuda
 
 
 @pytest.mark.wide

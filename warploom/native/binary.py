@@ -13,6 +13,9 @@ class Binary(NamedTuple):
 
     @property
     def cuda(self) -> int:
-        """The major version of the CUDA that compiled it, or 0 if its PTX does not say."""
-        found = re.search(r"Cuda compilation tools, release (\d+)", self.ptx)
-        return int(found[1]) if found else 0
+        """The major version of the CUDA that it needs, or 0 if its PTX does not say.
+
+        PTX 8 is CUDA 12's. The compiler's own banner says 13 in both flavours of the DSL.
+        """
+        found = re.search(r"^\.version (\d+)", self.ptx, re.MULTILINE)
+        return int(found[1]) + 4 if found else 0
