@@ -62,6 +62,8 @@ def main() -> None:
         if model and measure:
             verdict += f", {model / measure:.2f} of the measured"
             (held if measured_times.parse(row).call.dims in _HELD_DIMS else others).append(model / measure)
+        elif not measure:
+            verdict += "; its milliseconds are no positive number"
         described = " ".join(row[name] for name in measured_times.COLUMNS)
         print(printable(f"{number:3} {described}: {verdict}"), flush=True)
     print(summary("Dims 128 and 256", held), summary("Other dims", others), sep="\n")

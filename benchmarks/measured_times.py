@@ -58,6 +58,9 @@ def read(path: Path) -> list[dict[str, str]]:
         raise ValueError(f"its first line lacks the columns {', '.join(missing)}")
     if twice := [name for name in COLUMNS if header.count(name) > 1]:
         raise ValueError(f"its first line has the column {twice[0]} twice")
+    for number, cells in enumerate(rows[1:], 1):
+        if any(cells[len(header) :]):
+            raise ValueError(f"its row {number} has too many cells: quote any that holds a {delimiter!r}")
     padded = (cells + [""] * len(header) for cells in rows[1:])
     return [{name: cell for name, cell in zip(header, cells, strict=False) if name} for cells in padded]
 

@@ -79,9 +79,11 @@ def summary_table(rows: Sequence[Row]) -> str:
             pairs = (means[0], mean_goal), (worst, WORST_GOAL), (ratios.max(), UNFAVOURABLE_GOAL)
             goals = tuple(against(*each) for each in pairs)
         figures = spread(means), f"{worst:.2f}: {name}", f"{ratios.max():.2f}"
-        return [f"{gpu} {kind}", *(cell for pair in zip(figures, goals, strict=True) for cell in pair)]
+        cells = [f"{gpu} {kind}", *(cell for pair in zip(figures, goals, strict=True) for cell in pair)]
+        return cells[: len(header)]
 
-    header = "Modelled", "Geometric mean", "Goal", "Worst row", "Goal", "Worst at any constants", "Goal"
+    header = ["Modelled", "Geometric mean", "Goal", "Worst row", "Goal"]
+    header += ["Worst at any constants", "Goal"] * (len(rows[0]["ratio"]) > 1)
     return table(header, (line(*key) for key in sorted({(each["gpu"], each["pass"]): 0 for each in rows})))
 
 
@@ -126,7 +128,7 @@ def main() -> None:
             parser.error(f"cannot write {path}: it must name a file in a folder that exists")
 
     rows: list[Row] = []
-    print("Each ratio is our time over FlashAttention-4's: the best guess, and its range over the constants.")
+    print("Each ratio is our time over FlashAttention-4's. Any brackets hold its range over the constants.")
     with Libraries() as libraries:
         for gpu in dict.fromkeys(arguments.gpus):
             for name in names:

@@ -23,8 +23,12 @@ def tune_arguments(config: dict[str, Any]) -> list[str]:
         0 < (window or 0) <= NARROW_WINDOW
     )
     heads = config.get("num_attention_heads")
+    is_multi_query = config.get("multi_query") and not config.get(
+        "new_decoder_architecture"
+    )  # Falcon's names
+    key_heads = 1 if is_multi_query else config.get("num_key_value_heads") or config.get("num_kv_heads")
     return [
-        *(["--heads", f"{heads}/{config.get('num_key_value_heads') or heads}"] if heads else []),
+        *(["--heads", f"{heads}/{key_heads or heads}"] if heads else []),
         *("--dims", dims, "--length", str(min(config.get("max_position_embeddings", LONGEST), LONGEST))),
         *("--masks", "causal", *["window"] * bool(window), "--layouts", "dense", "packed"),
         *(["--features", *features] if features else []),

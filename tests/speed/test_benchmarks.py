@@ -85,6 +85,7 @@ def test_a_row_that_cannot_be_modelled_keeps_its_place(calibrate, old, new, reas
         ("", "out.json", "lacks the columns gpu, library"),
         (PLAIN.replace("mask,", ""), "out.json", "lacks the columns mask"),
         (PLAIN.replace("mask,", "mask,mask,"), "out.json", "has the column mask twice"),
+        (PLAIN.replace("0.5", "1,85"), "out.json", "its row 1 has too many cells"),
         (PLAIN, "absent/out.json", "in a folder that exists"),
         (PLAIN, "times.csv", "would overwrite the times"),
     ],
@@ -112,6 +113,8 @@ def test_the_summary_holds_each_figure_against_its_goal(script):
     assert script("training").summary_table(rows).splitlines()[-1] == (
         "| B200 forward | 0.71 (0.66-0.71) | 0.88, met | 1.02: b | 1.03, met | 1.10 | 1.08, missed |"
     )
+    best_guess = [each | {"ratio": each["ratio"][:1]} for each in rows]
+    assert script("training").summary_table(best_guess).endswith("| 1.02: b | 1.03, met |")
 
 
 @pytest.mark.wide

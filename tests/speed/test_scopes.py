@@ -23,7 +23,8 @@ def tile_k(*call):
 
 def test_a_released_entry_needs_no_bucket(table):
     write(table, ENTRY | {"lengths": "a remark, as it was"})
-    assert tables.bucketing() is None
+    with pytest.warns(RuntimeWarning, match='takes "lengths" in its entry 1 as a remark'):
+        assert tables.bucketing() is None
     assert tables.config_for(SPEC).tile_k == 48
 
 

@@ -190,6 +190,13 @@ def test_the_list_starts_with_the_rules_choice(capsys):
     ]
 
 
+def test_a_search_starts_from_the_configuration_in_force(capsys):
+    assert cli.main(["tune", "--arch", "sm100", "--passes", "forward", "--list"]) == 0
+    shipped = CAUSAL.spec("forward", "sm100")
+    assert shipped.config != tuning.rule(shipped)
+    assert capsys.readouterr().out.splitlines()[1] == f"  {shipped.config}"
+
+
 def unreliable_trial(spec, call, device):
     if spec.config.tile_k == 32:
         time.sleep(600)
@@ -305,6 +312,9 @@ def test_a_models_shapes():
     }
     wanted = "--dims 256 --length 8192 --masks causal window --layouts dense packed --features softcap"
     assert tune_arguments({"text_config": gemma}) == ["--heads", "16/8", *wanted.split()]
+    falcon = {"hidden_size": 8192, "num_attention_heads": 128, "multi_query": True, "num_kv_heads": 8}
+    assert tune_arguments(falcon)[1] == "128/1"
+    assert tune_arguments(falcon | {"new_decoder_architecture": True})[1] == "128/8"
 
 
 @pytest.mark.wide

@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,8 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise SystemExit("warploom tune: give --arch, since no GPU here has kernels")
     with warnings.catch_warnings():  # the search is about to make a missing table
         warnings.filterwarnings("ignore", "there is no tuning table")
-        chosen = selection.specs(arguments, architectures)
-    specs = {str(tables.describe(each)): each for each in chosen}.values()
+        chosen = {str(tables.describe(each)): each for each in selection.specs(arguments, architectures)}
+    call_for = partial(search.call_for, length=arguments.length, heads=arguments.heads, batch=arguments.batch)
+    specs = [search.in_force(each, call_for(each)) for each in chosen.values()]
     console, table = (
         Console(highlight=False, soft_wrap=True, markup=False, emoji=False),
         arguments.table or tables.user_path(),
@@ -67,8 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         for spec in specs:
             device = _device(spec.arch)
             name = CHIPS[spec.arch].name if device == "cpu" else torch.cuda.get_device_name(device)
-            call = search.call_for(spec, arguments.length, arguments.heads, arguments.batch)
-            job = search.Job(spec, call, device, name, search.candidates(spec, arguments.most))
+            job = search.Job(spec, call_for(spec), device, name, search.candidates(spec, arguments.most))
             if device == "cpu" and (old := tables.measured_within(entries, spec, job.scope)):
                 where = printable(str(old.device)) or "a GPU"
                 console.print(f"{spec.name}: its entry was measured on {where}, so the model leaves it")

@@ -84,7 +84,9 @@ def _bounds(name: str, written: Any) -> tuple[int, int]:
         raise ValueError(f"{name} has {len(both)} items, and must be a number or [least, most]")
     least, most = (_integer(name, each) for each in both)
     if not 0 < least <= most <= _MOST_BOUND:
-        raise ValueError(f"{name} is from {_shown(least)} to {_shown(most)}, and must rise within 1 to 2^31")
+        raise ValueError(
+            f"{name} is from {_shown(least)} to {_shown(most)}, and needs 1 <= least <= most <= 2^31"
+        )
     return least, most
 
 
@@ -135,7 +137,8 @@ def _object(
 
 def _integer(name: str, value: Any) -> int:
     if not (type(value) is int or (type(value) is float and value.is_integer())):
-        raise ValueError(f"{name} is {_shown(value)}, and must be a whole number, without quotes")
+        hint = ", without quotes" * isinstance(value, str)
+        raise ValueError(f"{name} is {_shown(value)}, and must be a whole number{hint}")
     return int(value)
 
 

@@ -1,4 +1,4 @@
-"""Tuning tables: the user's, and the one that ships. docs/performance.md gives the format."""
+"""Tuning tables: the user's, and the one that ships. docs/tuning.md gives the format."""
 
 import json
 import os
@@ -108,6 +108,9 @@ def _load(path: Path) -> _Table:
         f"does not use its entry {index + 1}: {unused[index]}" for index in sorted(unused)[:_MOST_NAMED]
     ]
     notes += [f"does not use {len(unused) - _MOST_NAMED} more entries"] * (len(unused) > _MOST_NAMED)
+    for name in Scope._fields:
+        strays = [index + 1 for index in entries if name in content["entries"][index]][:_MOST_NAMED]
+        notes += [f'takes "{name}" in its entry {each} as a remark: move it into "kernel"' for each in strays]
     return _Table(content, entries, [f"the tuning table {path} {each}" for each in notes], repeated)
 
 

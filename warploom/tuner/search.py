@@ -15,7 +15,7 @@ from warploom.kernels.spec import Config, KernelSpec
 from warploom.store import cache, tables
 from warploom.tuner.trials import Outcome, try_candidate, workload_for
 
-_WORTHWHILE = 1.01  # a smaller gain over the rule's choice may be noise
+_WORTHWHILE = 1.01  # a smaller gain over the configuration in force may be noise
 _SHORT_LENGTH = 34
 _TOKENS, _WIDTH = 32768, 2048  # by default: in a batch, and of all heads together
 _REACH = math.sqrt(2)  # of an entry's lengths, so that the entries for powers of two leave no gap
@@ -65,9 +65,15 @@ def call_for(
     return workload_for(spec, batch, length, length, heads or (_WIDTH // spec.qk_dim,) * 2)
 
 
+def in_force(spec: KernelSpec, call: Workload) -> KernelSpec:
+    """With the configuration that the call gets today, which a search must beat."""
+    bucket = *call.lengths[0], call.heads[0] // call.heads[1]
+    return spec._replace(config=tables.config_for(spec, bucket))
+
+
 def candidates(spec: KernelSpec, most: int | None) -> list[Config]:
-    """The rule's choice, and then the others from the most like it."""
-    start = tuning.rule(spec)
+    """The spec's own configuration, and then the others from the most like it."""
+    start = spec.config
 
     def distance(config: Config) -> float:
         rows = config.tile_q * start.ctas / (start.tile_q * config.ctas)
