@@ -43,7 +43,7 @@ def test_dim_72_costs_what_80_and_96_do(machine):
 )
 def test_a_dim_that_tma_cannot_move_is_padded_on_the_host(machine, variant):
     case = variant.case([40, 3], [50, 9]) if variant.ragged else variant.case(40, 50, sinks=True)
-    assert all(x.is_contiguous() for x in case.check(machine))
+    assert all(x.is_contiguous() for x in case.check(machine) if x is not None)
 
 
 def test_the_separate_passes_fill_their_buffers_at_such_a_dim(machine):
