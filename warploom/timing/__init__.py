@@ -1,1 +1,1 @@
-"""A cycle model on the emulator's trace. docs/performance.md gives its method and its limits."""
+"""A cycle model on the emulator's trace. docs/cycle-model.md gives its method and its limits."""
