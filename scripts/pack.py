@@ -99,11 +99,7 @@ def add_bundle(folder: Path, arch: str, only: list[str], configs: int) -> None:
     steps = plan.steps(Place(arch, "cuda", arch, CHIPS[arch].sm_count))
     names = step.chosen([each.name for each in steps], only)
     defaults = dict.fromkeys(spec for each in steps if each.name in names for spec in each.kernels)
-    specs = [
-        spec._replace(config=config)
-        for spec in defaults
-        for config in list(dict.fromkeys([spec.config, *candidates(spec, configs)]))[:configs]
-    ]
+    specs = [spec._replace(config=config) for spec in defaults for config in candidates(spec, configs)]
     precompile.build(specs)
     precompile.build([spec for spec in specs if spec in defaults or not spills(spec)], folder)
 

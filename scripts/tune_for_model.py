@@ -23,10 +23,9 @@ def tune_arguments(config: dict[str, Any]) -> list[str]:
         0 < (window or 0) <= NARROW_WINDOW
     )
     heads = config.get("num_attention_heads")
-    is_multi_query = config.get("multi_query") and not config.get(
-        "new_decoder_architecture"
-    )  # Falcon's names
-    key_heads = 1 if is_multi_query else config.get("num_key_value_heads") or config.get("num_kv_heads")
+    key_heads = config.get("num_key_value_heads") or config.get("num_kv_heads")
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):  # as in the first Falcon
+        key_heads = 1
     return [
         *(["--heads", f"{heads}/{key_heads or heads}"] if heads else []),
         *("--dims", dims, "--length", str(min(config.get("max_position_embeddings", LONGEST), LONGEST))),

@@ -65,12 +65,6 @@ def call_for(
     return workload_for(spec, batch, length, length, heads or (_WIDTH // spec.qk_dim,) * 2)
 
 
-def in_force(spec: KernelSpec, call: Workload) -> KernelSpec:
-    """With the configuration that the call gets today, which a search must beat."""
-    bucket = *call.lengths[0], call.heads[0] // call.heads[1]
-    return spec._replace(config=tables.config_for(spec, bucket))
-
-
 def candidates(spec: KernelSpec, most: int | None) -> list[Config]:
     """The spec's own configuration, and then the others from the most like it."""
     start = spec.config
