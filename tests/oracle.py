@@ -32,6 +32,8 @@ def attention(
     mask=None,
     draft_mask=None,
     bias=None,
+    qv=None,
+    key_indices=None,
     factors=None,
     tops=None,
     **options,
@@ -48,10 +50,18 @@ def attention(
     for index, (queries, keys) in enumerate(sequences):
         slopes = alibi_slopes[index] if alibi_slopes is not None and alibi_slopes.ndim == 2 else alibi_slopes
         pairs = (q[queries], q_descale), (k[keys], k_descale), (v[keys], v_descale)
-        operands = (x if descale is None else _descaled(x, descale[index]) for x, descale in pairs)
+        operands = [x if descale is None else _descaled(x, descale[index]) for x, descale in pairs]
+        if qv is not None:
+            own = qv.cpu().double()[queries]
+            operands[0] = torch.cat(
+                [operands[0], own if q_descale is None else _descaled(own, q_descale[index])], -1
+            )
+            operands[1] = torch.cat(operands[1:], -1)
         len_q, len_k = len(q[queries]), len(k[keys])
         added = q.new_zeros(len_q, len_k) if bias is None else bias[index % len(bias)].cpu().double()
         seen = _seen(index, queries, len_q, len_k, key_ranges, mask, draft_mask)
+        if key_indices is not None:
+            seen = seen & (key_indices.cpu()[queries][..., None] == torch.arange(len_k)).any(1)
         more = added, seen, 1 if factors is None else factors(index, len_q, len_k), tops
         out[queries], lse[queries] = _one_sequence(*operands, slopes, *more, **options)
     return out, lse.transpose(-1, -2)

@@ -48,6 +48,12 @@ def test_a_long_prefill_chunk_is_split_and_a_short_one_is_not(emulator, splits):
     assert sum(flops > 0 for flops in tiled.mma_flops_by_cta) == (3 if splits else 4)
 
 
+def test_several_prefill_chunks_are_split(emulator):
+    step = Step.normal([30, 30, 30], [1100, 1030, 1200], heads=3, dim=64)
+    step.check(emulator, step.paged(16), sm_count=8)
+    assert sum(flops > 0 for flops in emulator.launches[-2].mma_flops_by_cta) == 6
+
+
 @pytest.mark.parametrize("page_size", [1, pytest.param(7, marks=pytest.mark.wide)])
 def test_a_prefill_from_pages_of_any_size(machine, page_size):
     step = Step.normal(**MIXED)

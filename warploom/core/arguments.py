@@ -25,7 +25,7 @@ from warploom.core.checks import (
     checks_values,
 )
 from warploom.core.conditions import is_autocast, is_traced, known, varies
-from warploom.core.extras import with_extras
+from warploom.core.extras import check_listed_keys, with_extras
 from warploom.core.problem import DENSE, FP8_DTYPES, NO_DESCALES, UNSPLIT, Configs, Descales, Lengths, Problem
 from warploom.kernels.spec import MAX_SPLITS, Config
 
@@ -73,6 +73,8 @@ def make_problem(
     draft_mask: Tensor | None = None,
     bias: Tensor | None = None,
     return_max_logit: bool = False,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
     is_cache: bool = False,
 ) -> Problem:
     cast_to = None
@@ -80,6 +82,7 @@ def make_problem(
         q, k, v, cast_to = _autocast(q, k, v, dtype, is_cache or page_table is not None)
         if isinstance(bias, Tensor) and bias.dtype in HALVES:
             bias = cast_like(bias, q)
+        qv = cast_like(qv, q)
     packed_q, packed_k = cu_seqlens_q is not None, cu_seqlens_k is not None and page_table is None
     q_shape, k_shape = _check_operands(q, k, v, packed_q, packed_k)
     batch, k_batch, q_lengths, k_lengths = q_shape[0], k_shape[0], DENSE, DENSE
@@ -99,6 +102,8 @@ def make_problem(
         raise ValueError(f"{q_name} has a batch of {batch}, but {k_name} has a batch of {k_batch}")
 
     heads, dim = q_shape[-2:]
+    if qv is not None:
+        dim = dim + v.shape[-1]
     if type(dim) is not int and softmax_scale is None and isinstance(dim, Tensor):  # under `torch.jit.trace`
         softmax_scale = dim.double() ** -0.5
     scale, traced_scale = (dim**-0.5, None) if softmax_scale is None else _scale(softmax_scale, dim)
@@ -145,8 +150,12 @@ def make_problem(
         or draft_mask is not None
         or bias is not None
         or return_max_logit is not False
+        or qv is not None
+        or key_indices is not None
     ):
-        return with_extras(problem, key_ranges, mask, draft_mask, bias, return_max_logit)
+        problem = with_extras(problem, key_ranges, mask, draft_mask, bias, return_max_logit, qv, key_indices)
+        if not is_cache:  # which has yet to add its new rows and its left pads
+            check_listed_keys(problem)
     return problem
 
 
@@ -167,6 +176,8 @@ def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_
         raise ValueError(f"k is {problem.k.dtype}, and FP8 attention has no backward")
     if problem.page_table is not None:
         raise ValueError("page_table is given, and paged attention has no backward")
+    if problem.qv is not None:
+        raise ValueError("qv is given, and a call with qv has no backward")
     draft = None if problem.extras is None else problem.extras.draft_mask
     for name, given in (
         ("dropped", problem.dropped),

@@ -1,5 +1,6 @@
 """Conditions that neither wait for a device nor tie a traced graph to one size."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ def is_autocast(x: Tensor) -> bool:
     device = x.device.type
     has_one = device != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(device)
     return has_one and torch.is_autocast_enabled(device)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
 def in_forward_mode() -> bool:

@@ -15,27 +15,30 @@ FEW_QUERIES, MANY_KEYS, KEYS_FOR_EACH_QUERY = 16, 128, 8
 
 
 @cache
-def pack_of(group: int) -> int:
+def pack_of(group: int, rows: int = MOST_ROWS) -> int:
     """How many of a group's heads share a tile of the tiled kernel."""
-    return max(count for count in range(1, MOST_ROWS + 1) if group % count == 0)
+    return max(count for count in range(1, rows + 1) if group % count == 0)
 
 
 def most_queries(group: int) -> int:
     return MOST_ROWS // pack_of(group)
 
 
+def has_few_queries(problem: Problem, q: tuple[int, ...], k: tuple[int, ...]) -> bool:
+    """`q` and `k` are shapes."""
+    batch = problem.batch or 1
+    if (tokens := q[0] if len(q) == 3 else batch * q[1]) > FEW_QUERIES * batch:
+        return False
+    keys = k[0] if len(k) == 3 else batch * k[1]
+    return keys >= MANY_KEYS * batch and keys >= KEYS_FOR_EACH_QUERY * tokens
+
+
 def decodes_of(problem: Problem, q: tuple[int, ...], k: tuple[int, ...], is_served: bool) -> Decodes:
     """`q` and `k` are shapes."""
     batch, is_packed = problem.batch or 1, len(q) == 3
     tokens = q[0] if is_packed else batch * q[1]
-    if not is_served:
-        all_keys = k[0] if len(k) == 3 else batch * k[1]
-        if (
-            tokens > FEW_QUERIES * batch
-            or all_keys < MANY_KEYS * batch
-            or all_keys < KEYS_FOR_EACH_QUERY * tokens
-        ):
-            return "none"
+    if not (is_served or has_few_queries(problem, q, k)):
+        return "none"
     group, keys, extras = max(q[-2] // k[-2], 1), problem.key_rows, problem.extras
     most = most_queries(group)
     if (

@@ -1,4 +1,4 @@
-"""The checks of a call's `Extras`: masks that are data, a bias, and the largest logit."""
+"""The checks of a call's `Extras`: masks that are data, a bias, the largest logit, and MLA's `qv`."""
 
 import math
 from typing import Any
@@ -6,16 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.core.checks import check_dtype, check_flag, check_no_gradient, check_tensor
+from warploom.core.checks import (
+    check_dtype,
+    check_flag,
+    check_like,
+    check_no_gradient,
+    check_tensor,
+    checks_values,
+)
 from warploom.core.mask_plan import MaskPlan, is_block_mask, plan_block_mask
 from warploom.core.problem import FP8_DTYPES, Extras, Problem
+from warploom.core.sequences import locate
 from warploom.kernels.spec import CELL
 
 _ANY_BATCH = "(batch or 1, heads or 1, len_q or 1, len_k)"
 
 
 def with_extras(
-    problem: Problem, key_ranges: Any, mask: Any, draft_mask: Any, bias: Any, return_max_logit: Any
+    problem: Problem,
+    key_ranges: Any,
+    mask: Any,
+    draft_mask: Any,
+    bias: Any,
+    return_max_logit: Any,
+    qv: Any,
+    key_indices: Any,
 ) -> Problem:
     q, plan, top = problem.q, None, None
     if key_ranges is not None:
@@ -35,7 +50,13 @@ def with_extras(
             check_no_gradient("FP8 attention", bias=bias)
     if check_flag("return_max_logit", return_max_logit):
         top = q.new_full((q.shape[-2],), -math.inf, dtype=torch.float32)
-    return problem._replace(extras=Extras(key_ranges, mask, plan, draft_mask, bias, top))
+    if qv is not None:
+        _check_qv(problem, qv, bias)
+    if key_indices is not None:
+        _check_indices(problem, key_indices)
+    return problem._replace(
+        extras=Extras(key_ranges, mask, plan, draft_mask, bias, top, None, qv, key_indices)
+    )
 
 
 def _check_operand(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -54,6 +75,41 @@ def _check_ranges(problem: Problem, ranges: Tensor) -> None:
     if not (fits and 1 <= shape[-2] <= 2 and shape[-1] == 2):
         rows = f"{q.shape[0]} or 1, {q.shape[1]}" if q.ndim == 4 else q.shape[0]
         raise ValueError(f"key_ranges must have shape ({rows}, 1 or 2, 2), not {tuple(shape)}")
+
+
+def _check_qv(problem: Problem, qv: Tensor, bias: Tensor | None) -> None:
+    q = problem.q
+    check_like("qv", qv, problem.out_shape, q.dtype, q)
+    if problem.precise:
+        raise ValueError("precise=True is for the backward, and a call with qv has none")
+    operands = {"q": q, "qv": qv, "k": problem.k, "v": problem.v}
+    check_no_gradient("a call with qv", **operands, learnable_sink=problem.sink, bias=bias)
+
+
+def _check_indices(problem: Problem, indices: Tensor) -> None:
+    q = problem.q
+    _check_operand("key_indices", indices, q, (torch.int32,))
+    if indices.ndim != q.ndim - 1 or indices.shape[:-1] != q.shape[:-2]:
+        rows = ", ".join(map(str, q.shape[:-2]))
+        raise ValueError(f"key_indices must have shape ({rows}, keys), not {tuple(indices.shape)}")
+
+
+def check_listed_keys(problem: Problem) -> None:
+    """Opt-in, once the lengths are final: each index must be -1, or a key that its list has only once."""
+    if (indices := problem.key_indices) is None or not checks_values(indices):
+        return
+    queries, keys = locate(problem)
+    lists = indices if indices.ndim == 3 else indices[None]
+    for entry, start, rows, len_k in zip(*(x.tolist() for x in (*queries, keys.length)), strict=True):
+        own, where = lists[entry, start : start + rows], f"{entry}, " * (indices.ndim == 3)
+        for row, column in ((own < -1) | (own >= len_k)).nonzero()[:1].tolist():
+            raise ValueError(
+                f"key_indices[{where}{start + row}, {column}] is {own[row, column]}, but that sequence has "
+                f"{len_k} keys: use -1 for none"
+            )
+        ordered = own.sort().values
+        for row, column in ((ordered.diff() == 0) & (ordered[:, 1:] >= 0)).nonzero()[:1].tolist():
+            raise ValueError(f"key_indices[{where}{start + row}] lists key {ordered[row, column]} twice")
 
 
 def _whole(problem: Problem, name: str) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from warploom.timing.work import useful_flops
 
 def count(problem: Problem, kind: str) -> int:
     (*_, heads, dim), v_dim = problem.q.shape, problem.v.shape[-1]
-    return int(useful_flops(kind, _scores(problem) * heads, dim, v_dim))
+    return int(useful_flops(kind, _scores(problem) * heads, dim + v_dim * (problem.qv is not None), v_dim))
 
 
 def _scores(problem: Problem) -> int:

@@ -19,6 +19,8 @@ def with_padded_dims(problem: Problem) -> tuple[Problem, int]:
     """And the step that they are padded to. The scale stays that of the real dim."""
     step = TMA_BYTES // problem.k.element_size()
     q, k, v = (padded(x, step) for x in (problem.q, problem.k, problem.v))
+    if problem.extras is not None and (qv := problem.extras.qv) is not None:
+        problem = problem._replace(extras=problem.extras._replace(qv=padded(qv, step)))
     return problem._replace(q=q, k=k, v=v), step
 
 

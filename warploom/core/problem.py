@@ -65,16 +65,18 @@ class Extras(NamedTuple):
     bias: Tensor | None = None
     max_logit: Tensor | None = None  # fp32 (heads,). It starts at -inf, and a forward raises it.
     d_bias: Tensor | None = None  # a backward writes it
+    qv: Tensor | None = None  # this and the next are in docs/large-heads.md
+    key_indices: Tensor | None = None
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         cells, bits = self.plan[:2] if self.plan else (None, None)
-        return self.key_ranges, self.mask, cells, bits, self.draft_mask, self.bias
+        return self.key_ranges, self.mask, cells, bits, self.draft_mask, self.bias, self.qv, self.key_indices
 
     def with_inputs(self, *inputs: Tensor | None) -> "Extras":
-        key_ranges, mask, cells, bits, draft_mask, bias = inputs
+        key_ranges, mask, cells, bits, draft_mask, bias, qv, key_indices = inputs
         plan = self.plan and self.plan._replace(cells=cells, bits=bits)  # type: ignore[arg-type]
-        return Extras(key_ranges, mask, plan, draft_mask, bias)
+        return Extras(key_ranges, mask, plan, draft_mask, bias, qv=qv, key_indices=key_indices)
 
 
 class Configs(NamedTuple):
@@ -140,6 +142,14 @@ class Problem(NamedTuple):
     def bias(self) -> Tensor | None:
         return None if self.extras is None else self.extras.bias
 
+    @property
+    def qv(self) -> Tensor | None:
+        return None if self.extras is None else self.extras.qv
+
+    @property
+    def key_indices(self) -> Tensor | None:
+        return None if self.extras is None else self.extras.key_indices
+
     def after_append(self, q: Tensor, lengths: Tensor, dropped: Tensor | None) -> "Problem":
         """With rotated queries and the new lengths. `_replace` would cost a step 3% of its host time."""
         fields: list[object] = list(self)
@@ -162,8 +172,8 @@ class Problem(NamedTuple):
     @property
     def has_mask(self) -> bool:
         extras = self.extras
-        is_data = extras is not None and (extras.draft_mask is not None or extras.key_ranges is not None)
-        return self.left is not None or self.right is not None or is_data
+        data = () if extras is None else (extras.draft_mask, extras.key_ranges, extras.key_indices)
+        return self.left is not None or self.right is not None or any(x is not None for x in data)
 
     @property
     def key_rows(self) -> int:

@@ -31,7 +31,7 @@ def recall(
         return None
     if q.is_nested or k.is_nested or v.is_nested or not q.device == k.device == v.device:
         return None
-    key = q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, scale, causal, window, bucketing()
+    key = q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, scale, causal, window, k is v, bucketing()
     if found := _seen.get(key):
         return tuple.__new__(Problem, (q, k, v, *found[0])), found[1]
     problem = make_problem(q, k, v, softmax_scale=scale, causal=causal, window_size=window)

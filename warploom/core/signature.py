@@ -5,16 +5,18 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from warploom.core.decoding import Decodes, decodes_of, pack_of
+from warploom.core.decoding import Decodes, decodes_of, has_few_queries, pack_of
 from warploom.core.head_dims import TMA_BYTES
 from warploom.core.problem import Configs, Extras, Problem
-from warploom.kernels.spec import Mask
+from warploom.kernels.spec import MOST_USUAL_DIM, Mask
 
 # Small tiles suit a narrow window, and short sequences if there are enough of them for their time to matter.
 NARROW_WINDOW, SHORT_ROWS, SHORT_BATCH = 512, 64, 16
 # Heads in a tile of the training forward, where the group allows. A tile then spans a quarter of the
 # positions, and so wastes less at a mask's edge and a sequence's end. More would gain little.
 TRAINING_PACK = 4
+LARGE_PACK = 128  # at most, in the kernels for large heads
+GATHERED_GROUP = 8  # from so many heads on, they read a query's listed keys alone
 MAX_ROWS = 2**29  # so that a row, an offset and a window add up within 32 bits
 
 _MAX_TILES = 2**30
@@ -92,11 +94,13 @@ def signature_of(problem: Problem, bucket_of: Callable[[int, int, int], Any] | N
         prescale &= "bias" not in extras
         if "cells" in extras:
             short = bool(problem.extras and problem.extras.plan and problem.extras.plan.is_sparse)
-    is_served = problem.serving
-    decodes = decodes_of(problem, q_shape, v_shape, is_served)
-    serving = (
-        _serving(problem, mask, offset_matters, decodes, sharers) if is_served or decodes != "none" else None
-    )
+    is_served, serving = problem.serving, None
+    if dims[0] > MOST_USUAL_DIM or dims[1] > MOST_USUAL_DIM or "qv" in extras or "indices" in extras:
+        extras, serving = _for_large_heads(problem, extras, mask, offset_matters, sharers)
+    if serving is None:
+        decodes = "none" if max(dims) > MOST_USUAL_DIM else decodes_of(problem, q_shape, v_shape, is_served)
+        if is_served or decodes != "none":
+            serving = _serving(problem, mask, offset_matters, decodes, sharers)
     excess, pads = _excess(problem, q_shape, v_shape), (dims[0] | dims[1]) * k_dtype.itemsize % TMA_BYTES > 0
     bucket = bucket_of(*_mean_rows(problem), group) if bucket_of else None
     return tuple.__new__(Signature, (
@@ -106,10 +110,30 @@ def signature_of(problem: Problem, bucket_of: Callable[[int, int, int], Any] | N
 
 
 def _flags(problem: Problem) -> tuple[str, ...]:
-    ranges, mask, plan, draft, bias, top, _ = problem.extras or Extras()
-    given = {"ranges": ranges, "cells": plan or mask, "draft": draft, "bias": bias, "max_logit": top}
-    flags = [name for name, value in (given | {"dropout": problem.dropout}).items() if value is not None]
+    ranges, mask, plan, draft, bias, top, _, qv, indices = problem.extras or Extras()
+    given: dict[str, object] = {"ranges": ranges, "cells": plan or mask, "draft": draft, "bias": bias}
+    given |= {"max_logit": top, "dropout": problem.dropout, "qv": qv, "indices": indices}
+    flags = [name for name, value in given.items() if value is not None]
     return (*flags, "fp32_bias") if bias is not None and bias.dtype == torch.float32 else tuple(flags)
+
+
+def _for_large_heads(
+    problem: Problem, extras: tuple[str, ...], mask: Mask, offset_matters: bool, group: int
+) -> tuple[tuple[str, ...], Serving | None]:
+    """The call's flags, and its `Serving` if its forward is the serving kernel for large heads."""
+    q, v, is_latent = problem.q.shape, problem.v.shape, "qv" in extras
+    is_served = problem.serving or has_few_queries(problem, q, v)
+    # A gathered key has lost its place, which whatever else reads a score's column would need.
+    can_gather = {"indices"} <= {*extras} <= {"indices", "qv", "max_logit"} and problem.alibi_slopes is None
+    if can_gather and (is_served or group >= GATHERED_GROUP) and not problem.precise:
+        extras += ("gathers",)
+    elif not is_latent and max(q[-1], v[-1]) <= MOST_USUAL_DIM:
+        return extras, None
+    extras += ("tied",) * (problem.k is problem.v and not is_latent)
+    if not (is_served or is_latent or "gathers" in extras):
+        return extras, None
+    serving = _serving(problem, mask, offset_matters, "none", group)
+    return extras, serving._replace(pack=pack_of(group, LARGE_PACK))
 
 
 def _differs_by_head(problem: Problem) -> bool:

@@ -28,7 +28,8 @@ def split_count(spec: KernelSpec, problem: Problem, sm_count: int) -> int:
     """A serving forward's bound. It is 1 wherever no length could split, which saves the merge's launch."""
     if spec.revision < DECODE_REVISION:
         return _exact_splits(spec, problem, sm_count)
-    blocks = -(-problem.key_rows // spec.config.tile_k)
+    lists = problem.key_indices if spec.gathers else None
+    blocks = -(-(problem.key_rows if lists is None else lists.shape[-1]) // spec.config.tile_k)
     if spec.decode:
         return 1 if blocks == 1 or problem.splits == UNSPLIT else problem.splits or _MOST_TILES
     *_, rows, heads, _ = problem.q.shape

@@ -23,6 +23,7 @@ from warploom.harness import as_data, modelled_decode, probes
 from warploom.harness.workload import Workload
 from warploom.interface import dispatch, launch, targets
 from warploom.interface.dispatch import Route
+from warploom.kernels.common.mask import Blocks
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.sequences import Entry
 from warploom.kernels.common.tile import Tile, Tiling
@@ -74,12 +75,12 @@ def stages(
         if call.bias:
             scores, own = tiling.tile_rows * tiling.block_rows * spec.pack, problem.bias
             traffic = traffic._replace(
-                once=traffic.once + (0 if own is None else own.nbytes), bias=scores * call.bias.itemsize
+                once=traffic.once + (0 if own is None else own.nbytes), from_l2=scores * call.bias.itemsize
             )
         return Compute(
             name,
             tiles_of(tiling, call, chip.sm_count, splits),
-            _costs(tiling, call, splits, chip, scenarios),
+            _costs(tiling, call, splits, chip, scenarios, name),
             spec.config.ctas,
             traffic,
             downwards=True,
@@ -96,6 +97,9 @@ def stages(
         partials = sum(len_q * n for (len_q, _), n in zip(call.lengths, counts, strict=True) if n > 1)
         partials *= 4 * v_dim * call.heads[0]
         traffic = Traffic(tiling.block_rows * row / (1 + spec.fp8_cache), 0, queries * (row + 4) + partials)
+        if spec.qv:  # a pair reads a latent once for its scores, and once for its sum
+            again = 2 * v_dim * tiling.block_rows * (spec.config.ctas - 1) / (1 + spec.fp8_cache)
+            traffic = traffic._replace(once=traffic.once + queries * 2 * v_dim, from_l2=again)
         merge = Transfer("combine", partials, reused=partials, overlaps=True)
         return [*first, *planner, compute("main", tiling, traffic, most), *[merge] * (most > 1)]
 
@@ -106,15 +110,25 @@ def stages(
     streamed = tiling.block_rows * (row + 4 * spec.statistics)
     reread = queries * sums + partials
     written = 2 * queries * qk_dim * bool(sums) + keys * row * bool(partials)
+    main: list[Stage]
+    if spec.is_large:  # what is summed is loaded again, unless it was not scored
+        again = 2 * qk_dim * tiling.block_rows
+        main = [
+            compute("dk", tiling, Traffic(streamed, 0, once - keys * 2 * v_dim * splits, again), splits),
+            *planner,
+            compute("dv", tiling, Traffic(streamed, 0, once - keys * row * splits / 2), splits),
+        ]
+    else:
+        again, main = 0, [compute("main", tiling, Traffic(streamed, tiling.block_rows * sums, once), splits)]
     found: list[Stage] = [
         *planner,
         Transfer("prepare", queries * (4 * v_dim + sums + 12), overlaps=spec.ragged),
-        compute("main", tiling, Traffic(streamed, tiling.block_rows * sums, once), splits),
+        *main,
         *[Transfer("finish", reread + written, reused=reread, overlaps=True)] * bool(reread),
     ]
     if spec.dq_apart:
         tiling = Tiling(spec, True, spec.config.tile_k, spec.config.tile_q)
-        traffic = Traffic(tiling.block_rows * row, 0, queries * (row + 2 * qk_dim + 8))
+        traffic = Traffic(tiling.block_rows * row, 0, queries * (row + 2 * qk_dim + 8), again)
         found += [*planner, compute("dq", tiling, traffic)]
     return found + [Transfer("sum the sinks' terms", 4 * queries)] * call.sinks
 
@@ -136,10 +150,15 @@ def tiles_of(tiling: Tiling, call: Workload, sm_count: int, splits: int = 1) -> 
     for index in range(len(entries) * work.heads):
         tile = work.tile(tiling, index, clusters, entries[index // work.heads])
         if (key := (tile.first_row, tile.length, tile.other_length, tile.split, tile.splits)) not in walks:
-            blocks = walk_of(_as_band(tiling, call), options, tile, group).blocks
+            if spec.gathers:
+                blocks = Blocks(0, 0, 0, -(-call.listed // tiling.block_rows)).split(tile.split, tile.splits)
+            else:
+                blocks = walk_of(_as_band(tiling, call), options, tile, group).blocks
             count = blocks.count if cells is None else _kept_steps(tiling, tile, cells, blocks.count)
             walks[key] = blocks.first, blocks.first + count, min(blocks.edges, count)
-        rows.append((*walks[key], (tile.sequence * heads + tile.other_head) * splits + tile.split))
+        stream = (tile.sequence * heads + tile.other_head) * splits + tile.split
+        # Lists are taken to share no key.
+        rows.append((*walks[key], stream * everything + tile.first_row if spec.gathers else stream))
     return Tiles.of(rows)
 
 
@@ -162,7 +181,7 @@ def _kept_steps(tiling: Tiling, tile: Tile, cells: torch.Tensor, steps: int) -> 
 def _serving_splits(tiling: Tiling, call: Workload, sm_count: int, most: int) -> list[int]:
     """Of each sequence, by the rule of `kernels/common/splits.py`."""
     reach = math.inf if call.band[0] is None else call.band[0] + tiling.tile_rows
-    blocks = [math.ceil(min(len_k, reach) / tiling.block_rows) for _, len_k in call.lengths]
+    blocks = [math.ceil((call.listed or min(len_k, reach)) / tiling.block_rows) for _, len_k in call.lengths]
     tiles = [-(-len_q // tiling.tile_rows) * call.heads[0] // tiling.spec.pack for len_q, _ in call.lengths]
     total = max(sum(map(operator.mul, tiles, blocks)), 1)
     shares = (
@@ -209,17 +228,17 @@ def probed_kernel(spec: KernelSpec) -> KernelSpec:
 
 
 def _costs(
-    tiling: Tiling, call: Workload, splits: int, chip: Chip, scenarios: Sequence[Assumed]
+    tiling: Tiling, call: Workload, splits: int, chip: Chip, scenarios: Sequence[Assumed], name: str
 ) -> probes.Measured:
     spec, splits = probed_kernel(tiling.spec), 1 if tiling.spec.serving else min(splits, 2)
     call = call._replace(options={**call.options, "num_splits": 1}) if spec.serving else call
     if call.stated_as:  # with the corner that `probed_kernel` would give a band
         call = call._replace(density=1, options={**call.options, "bottom_right": spec.kind == "forward"})
     tiling = Tiling(spec, tiling.by_queries, tiling.tile_rows, tiling.block_rows)
-    is_dq = tiling.by_queries and spec.kind == "backward"
+    is_dq, launch_index = name == "dq", {"dv": 1, "dq": -1}.get(name, 0)
     # Where dQ is made apart, dK and dV take a sweep each.
     both = spec.qk_dim + spec.v_dim
-    sweeps = (both + spec.qk_dim, both) if spec.dq_apart and not is_dq else (1,)
+    sweeps = (both + spec.qk_dim, both) if spec.dq_apart and name == "main" else (1,)
     one_group = call._replace(heads=(spec.pack * splits, 1))
     shapes = probes.Shapes(one_group, tiling.by_queries, tiling.tile_rows, tiling.block_rows)
 
@@ -227,13 +246,13 @@ def _costs(
         return probes.Small(workload, tiles_of(tiling, workload, 1, splits), splits, sweeps)
 
     def run(workload: Workload) -> Launch:
-        return [each for each in traced(spec, workload, splits) if each.mma_flops][is_dq]
+        return [each for each in traced(spec, workload, splits) if each.mma_flops][launch_index]
 
     # Elsewhere a tile's count of edges is fixed. Here it grows with the group.
     has_edges = call.band != (None, None) and not tiling.by_queries and call.heads[0] > call.heads[1]
     masked = small(shapes.edges(splits)) if has_edges else None
     smalls = small(shapes.long(is_dq, splits)), small(shapes.short(splits))
-    return probes.measure(f"{is_dq} {_code(spec)}", run, smalls, chip, scenarios, masked)
+    return probes.measure(f"{name} {_code(spec)}", run, smalls, chip, scenarios, masked)
 
 
 @cache

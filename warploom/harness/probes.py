@@ -86,7 +86,9 @@ class Shapes(NamedTuple):
     def _resized(self, own: int, other: int, batch: int, left: int | None) -> Workload:
         options = {**self.call.options, **({} if left is None else {"window_size": (left, 0)})}
         lengths = (own, other) if self.by_queries else (other, own)
-        return self.call._replace(lengths=(lengths,) * batch, options=options)
+        return self.call._replace(
+            lengths=(lengths,) * batch, options=options, listed=self.call.listed and other
+        )
 
 
 def digest(code: str) -> str:

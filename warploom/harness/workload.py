@@ -48,10 +48,13 @@ class Workload(NamedTuple):
     density: float = 1  # of a planned mask, whose cells are full or empty at random
     bias: torch.dtype | None = None  # which the batch shares
     drafts: bool = False  # the queries are a tree
+    latent: bool = False  # the call has qv
+    listed: int = 0  # keys in each query's list, at random
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        return ("forward",) if self.page_size is not None or self.fp8_cache else ("forward", "backward")
+        is_served = self.page_size is not None or self.fp8_cache or self.latent
+        return ("forward",) if is_served else ("forward", "backward")
 
     @property
     def band(self) -> tuple[int | None, int | None]:
@@ -67,7 +70,10 @@ class Workload(NamedTuple):
 
     def flops(self, kind: Pass) -> float:
         scores = sum(visible_scores(*each, *self.band) for each in self.lengths)
-        return useful_flops(kind, self.heads[0] * scores, *self.dims)
+        if self.listed:
+            scores = sum(len_q * min(self.listed, len_k) for len_q, len_k in self.lengths)
+        qk_dim, v_dim = self.dims
+        return useful_flops(kind, self.heads[0] * scores, qk_dim + v_dim * self.latent, v_dim)
 
     def spec(self, kind: Pass, arch: str, config: Config | None = None) -> KernelSpec:
         problem = self.operands("meta").problem(kind, config)
@@ -121,6 +127,12 @@ class Workload(NamedTuple):
             options["bias"] = normal(1, heads, max(len_q), max(len_k)).to(self.bias)
         if self.drafts:
             options["draft_mask"] = normal(batch, max(len_q), max(len_q)) < 0.5
+        if self.latent:
+            options["qv"] = normal(*q_rows, heads, self.dims[1]).to(self.dtype)
+        if self.listed:
+            options["key_indices"] = (
+                normal(*q_rows, max(*len_k, self.listed)).argsort()[..., : self.listed].int()
+            )
         if self.stated_as:
             options |= {"causal": False, "window_size": None} | self._as_data(device)
         if not self.appends:

@@ -49,6 +49,8 @@ def flash_attn_func(
     mask: Any = None,
     bias: Tensor | None = None,
     return_max_logit: bool = False,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
 ) -> Any:
     """Attention over (batch, length, heads, dim) tensors. Returns `out`, or `(out, lse)` with `return_lse`.
 
@@ -60,6 +62,7 @@ def flash_attn_func(
     With few queries, a row's keys are split among at most `num_splits` SMs: see docs/serving.md.
     `key_ranges` and `mask` hide more keys, and `bias` is added to the logits: see docs/masks.md.
     `return_max_logit` adds each head's largest logit as a last result.
+    `qv` is absorbed MLA's, and `key_indices` lists the keys that each query sees: see docs/large-heads.md.
     """
     tensors = (
         alibi_slopes is learnable_sink is q_descale is k_descale is v_descale is key_ranges is bias is out
@@ -70,7 +73,8 @@ def flash_attn_func(
         and type(sm_margin) is int
         and not (softcap or dropout_p or sm_margin)
     )
-    is_plain = tensors and flags and numbers and out is mask is config is None and num_splits is None
+    others = out is mask is qv is key_indices is None and config is None and num_splits is None
+    is_plain = tensors and flags and numbers and others
     if is_plain and (known := repeats.recall(q, k, v, softmax_scale, causal, window_size, tables.bucketing)):
         return attend(known[0], deterministic, return_lse, None, known[1])
     problem = make_problem(
@@ -95,6 +99,8 @@ def flash_attn_func(
         mask=mask,
         bias=bias,
         return_max_logit=return_max_logit,
+        qv=qv,
+        key_indices=key_indices,
     )
     return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
@@ -133,6 +139,8 @@ def flash_attn_varlen_func(
     mask: Any = None,
     bias: Tensor | None = None,
     return_max_logit: bool = False,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
 ) -> Any:
     """Attention over sequences of different lengths, with the options of `flash_attn_func`.
 
@@ -170,6 +178,8 @@ def flash_attn_varlen_func(
         mask=mask,
         bias=bias,
         return_max_logit=return_max_logit,
+        qv=qv,
+        key_indices=key_indices,
     )
     return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
 
@@ -270,6 +280,6 @@ def explain(
         return Explanation(reason=forward)
     beside = dispatch.beside(signature_of(problem), forward)
     name = f"{forward.name} and {beside.name}" if beside else forward.name
-    if problem.fp8 or problem.page_table is not None or forward.draft:
+    if problem.fp8 or problem.page_table is not None or forward.draft or forward.qv:
         return Explanation(name)
     return Explanation(name, dispatch.spec_for("backward", problem, target.arch, deterministic).name)

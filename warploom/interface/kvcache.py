@@ -9,6 +9,7 @@ from warploom.core import kvcache
 from warploom.core.arguments import NO_WINDOW, Scale, Tiling, Window, make_problem
 from warploom.core.checks import check_flag, check_no_gradient, checks_values
 from warploom.core.conditions import is_traced
+from warploom.core.extras import check_listed_keys
 from warploom.core.new_rows import check_new, check_rotary
 from warploom.core.problem import Problem
 from warploom.interface.append import append_and_attend
@@ -54,6 +55,8 @@ def flash_attn_with_kvcache(
     key_ranges: Tensor | None = None,
     draft_mask: Tensor | None = None,
     return_max_logit: bool = False,
+    qv: Tensor | None = None,
+    key_indices: Tensor | None = None,
 ) -> Any:
     """Write k and v into the cache after each sequence's `cache_seqlens` rows, and attend to all of them.
 
@@ -103,10 +106,14 @@ def flash_attn_with_kvcache(
         key_ranges=key_ranges,
         draft_mask=draft_mask,
         return_max_logit=return_max_logit,
+        qv=qv,
+        key_indices=key_indices,
         is_cache=True,
     )
     if cache_leftpad is not None:
         problem = kvcache.check_leftpad(problem, cache_leftpad, before)
+    if checks:
+        check_listed_keys(problem)
     check_no_gradient(_NAME, q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, learnable_sink=learnable_sink)
     if new is None:
         return attend(_for_kernels(problem, before), False, return_lse, out)
@@ -139,4 +146,6 @@ def _for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows:
     if not isinstance(cache_seqlens, int) or is_traced(problem.q) or target_of(problem.q) is None:
         return problem
     k, v = (x[:, : cache_seqlens + new_rows].to(problem.cast_to) for x in (problem.k, problem.v))
+    if problem.extras is not None and (qv := problem.extras.qv) is not None:
+        problem = problem._replace(extras=problem.extras._replace(qv=qv.to(problem.cast_to)))
     return problem._replace(q=problem.q.to(problem.cast_to), k=k, v=v, cast_to=None)

@@ -4,15 +4,18 @@ import math
 
 import torch
 
+from warploom.core.decoding import pack_of
 from warploom.core.head_dims import TMA_BYTES
 from warploom.core.signature import TRAINING_PACK, Serving, Signature
 from warploom.kernels import tuning
+from warploom.kernels.large import budget as large
 from warploom.kernels.spec import FP8, NO_CONFIG, KernelSpec, Pass
 from warploom.store import tables
 
 PAGE_STEP = 16  # TMA copies from pages in multiples of this. Other pages are gathered row by row.
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float8_e4m3fn: FP8}
 _FP8_PADDING = 64
+_FORWARD_FLAGS = "max_logit", "tied", "gathers"
 _SPEC_FIELDS = [name for name in Signature._fields if name in KernelSpec._fields]
 
 
@@ -29,16 +32,18 @@ def obstacle(signature: Signature) -> str | None:
             return f"{name} has head dim {dim}, and the kernels take up to {most}"
         if dim % step and is_paged:  # to pad it would copy every page of the pool
             return f"{name} has head dim {dim}, and with pages the kernels take multiples of {step}"
-    return None
+    return large.obstacle(signature.dims, signature.extras, signature.precise)
 
 
 def default_kernel(signature: Signature, kind: Pass, arch: str, deterministic: bool = False) -> KernelSpec:
     """With the tiles of a tuning table or of the rule, whatever the call or a bundle would choose."""
     qk_dim, v_dim = (tuning.padded_dim(kind, dim) for dim in signature.dims)
     fields = {name: getattr(signature, name) for name in _SPEC_FIELDS}
-    fields |= {name: True for name in signature.extras if kind == "forward" or name != "max_logit"}
+    fields |= {name: True for name in signature.extras if kind == "forward" or name not in _FORWARD_FLAGS}
     dtype = _DTYPES[signature.q_dtype]
     spec = KernelSpec(kind, arch, dtype, qk_dim, v_dim, NO_CONFIG, deterministic=deterministic, **fields)
+    if spec.is_large:
+        return _large_kernel(spec, signature)
     if kind == "forward" and signature.for_serving:
         return _serving_kernel(spec, signature.for_serving, fp8=_DTYPES[signature.k_dtype] == FP8)
     if kind == "forward" and signature.can_pack:
@@ -46,6 +51,21 @@ def default_kernel(signature: Signature, kind: Pass, arch: str, deterministic: b
             pack=TRAINING_PACK, short=spec.short and not spec.cells
         )  # a tile is within a cell
     return spec._replace(config=tables.config_for(spec, signature.bucket))
+
+
+def _large_kernel(spec: KernelSpec, signature: Signature) -> KernelSpec:
+    spec, serving = (
+        spec._replace(short=False, indices=spec.indices and not spec.gathers),
+        signature.for_serving,
+    )
+    if spec.kind == "backward":  # it always adds in a fixed order
+        return large.fitted(spec._replace(deterministic=False))
+    if serving is None:
+        return large.fitted(spec._replace(pack=TRAINING_PACK if signature.can_pack else 1))
+    spec = spec._replace(serving=True, ragged=True, bottom_right=serving.bottom_right, pack=serving.pack)
+    is_low = serving.short or (spec.gathers and serving.pack <= large.ROWS)
+    spec = large.fitted(spec._replace(fp8_cache=_DTYPES[signature.k_dtype] == FP8, short=is_low))
+    return spec._replace(pack=pack_of(spec.pack, spec.config.tile_q))
 
 
 def _serving_kernel(spec: KernelSpec, serving: Serving, fp8: bool) -> KernelSpec:

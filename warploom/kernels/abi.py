@@ -108,7 +108,7 @@ def _partial_lse(spec: KernelSpec, sizes: Sizes) -> Shape:
 def _partials(spec: KernelSpec, sizes: Sizes) -> Shape:
     """As `common/partials.py` lays them out."""
     pack = sizes.q[-2] // sizes.k[-2] if spec.decode else spec.pack
-    rows = min(sizes.q[-3] * pack, spec.config.tile_q)
+    rows = min(sizes.q[-3] * pack, pack if spec.gathers else spec.config.tile_q)
     shape = (
         SLOTS_FOR_EACH_SM * max(sizes.sm_count // spec.config.ctas, 1),
         1 + rows,
@@ -160,6 +160,15 @@ def _summaries(spec: KernelSpec, sizes: Sizes) -> Shape:
     return entries, most_blocks(rows, sizes.batch if entries == 1 else 0, spec.config.tile_q), 8
 
 
+def _listed_bits(spec: KernelSpec, sizes: Sizes) -> Shape:
+    return *(1, *sizes.q)[-4:-2], -(-sizes.keys // CELL) * (CELL // 32)
+
+
+def _listed_cells(spec: KernelSpec, sizes: Sizes) -> Shape:
+    entries, rows = (1, *sizes.q)[-4:-2]
+    return entries, -(-rows // CELL), -(-sizes.keys // CELL)
+
+
 def _forward(spec: KernelSpec) -> bool:
     return spec.kind == "forward"
 
@@ -173,7 +182,7 @@ def _summarises(spec: KernelSpec) -> bool:
 
 
 def _may_have_pages(spec: KernelSpec) -> bool:
-    return spec.page_rows > 0 or spec.decode
+    return spec.page_rows > 0 or spec.decode or spec.is_large
 
 
 def _group(record: str, taken: Condition, *arguments: Argument) -> Group:
@@ -298,6 +307,15 @@ SIGNATURE = (
         "gradients",
         lambda spec: _backward(spec) and spec.bias,
         Argument("d_bias", _BIAS, field="extras.d_bias"),
+    ),
+    _group("call", _if("qv"), Argument("qv", Operand())),
+    _group(
+        "options",
+        lambda spec: spec.indices or spec.gathers,
+        Argument("key_indices", Array("int32", 3, strided=True)),  # (batch, length, listed keys)
+        # A bit for each of a query's keys, and whether some query of a cell lists some key of it.
+        Argument("listed_bits", Array("int32", 3, align=16), _if("indices"), scratch=_listed_bits),
+        Argument("listed_cells", Array("int32", 3), _if("indices"), scratch=_listed_cells),
     ),
     _group(
         "append",

@@ -24,6 +24,8 @@ L2_BYTES = 32 * 2**20  # of an H100's 50 MB: the rest is for the tensors that pa
 CONVERTED_STAGES = 2  # buffers for an FP8 tile that must be rewritten for the MMAs
 # What a precise forward keeps for each row. The total is the keys' alone, without a sink.
 ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
+MOST_USUAL_DIM = 256  # larger heads have kernels of their own: see `large/`
+PIECE_ROWS, PIECE_COLUMNS = 64, 128  # in which those move their operands
 CELL = 128  # queries and keys in a cell of a mask
 EMPTY_CELL, FULL_CELL, FIRST_PARTIAL_CELL = range(3)  # the partial ones are numbered on from there
 
@@ -72,6 +74,10 @@ class KernelSpec(NamedTuple):
     fp32_bias: bool = False  # or else it has q's dtype
     dropout: bool = False
     max_logit: bool = False
+    qv: bool = False  # v is a latent, which also adds to the scores
+    tied: bool = False  # k is v, and a forward reads it once
+    indices: bool = False  # each query lists its keys, and the lists become a pattern
+    gathers: bool = False  # or else a forward reads the listed keys alone
 
     @property
     def name(self) -> str:
@@ -120,11 +126,18 @@ class KernelSpec(NamedTuple):
         """The module of `warploom.kernels` whose `launch` this is compiled from."""
         if self.decode or self.kind == "append":
             return f"decode.{self.kind}"
+        if self.is_large:
+            return f"{self.family}.large.{self.kind}"
         if (self.family, self.kind) != ("blackwell", "backward"):
             return f"{self.family}.{self.kind}"
         if self.dq_apart:  # dK and dV fit in tensor memory together up to 320 columns
             return f"blackwell.backward.{'latent' if self.qk_dim + self.v_dim <= 320 else 'wide'}_dkv"
         return f"blackwell.backward.{'pair' if self.config.ctas > 1 else 'single'}"
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it takes the kernels for large heads. Those are also the ones that gather."""
+        return max(self.qk_dim, self.v_dim) > MOST_USUAL_DIM or self.qv or self.gathers
 
     @property
     def cache_dtype(self) -> str:
@@ -137,7 +150,7 @@ class KernelSpec(NamedTuple):
     @property
     def positions(self) -> int:
         """How many positions of a sequence a tile of queries covers."""
-        return self.config.tile_q // self.pack
+        return 1 if self.gathers else self.config.tile_q // self.pack
 
     @property
     def widens_k(self) -> bool:
@@ -157,16 +170,21 @@ class KernelSpec(NamedTuple):
     @property
     def weights_dtype(self) -> str:
         """Of the operands of P V."""
-        return "float16" if self.widens_v else self.dtype
+        return self.out_dtype if self.is_large else "float16" if self.widens_v else self.dtype
 
     @property
     def listed(self) -> bool:
         """Whether the scheduler lists each tile's steps."""
-        return (self.ranges or self.cells or self.draft) and not self.decode
+        return (self.ranges or self.cells or self.draft or self.indices) and not self.decode
+
+    @property
+    def by_cells(self) -> bool:
+        """Whether a mask is kept in cells, so that a block must lie within one."""
+        return self.cells or self.indices
 
     @property
     def has_extras(self) -> bool:
-        return self.ranges or self.cells or self.draft or self.bias or self.dropout or self.max_logit
+        return self.listed or self.draft or self.bias or self.dropout or self.max_logit
 
     @property
     def bias_dtype(self) -> str:
@@ -189,8 +207,8 @@ class KernelSpec(NamedTuple):
 
     @property
     def dq_apart(self) -> bool:
-        """A pair has no room to make dQ beside dK and dV above dim 128. A second kernel makes it."""
-        return self.kind == "backward" and self.config.ctas > 1 and self.qk_dim > 128
+        """Whether a second kernel makes dQ. A pair has no room for it beside dK and dV above dim 128."""
+        return self.kind == "backward" and (self.is_large or (self.config.ctas > 1 and self.qk_dim > 128))
 
     @property
     def statistics(self) -> int:
@@ -200,7 +218,7 @@ class KernelSpec(NamedTuple):
     @property
     def streamed_bytes(self) -> int:
         """For each query of each head that a key tile visits: Q, dO and the fp32 sums of dQ."""
-        return 6 * self.qk_dim + 2 * self.v_dim
+        return (2 if self.is_large else 6) * self.qk_dim + 2 * self.v_dim
 
     @property
     def static_schedule(self) -> bool:

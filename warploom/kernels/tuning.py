@@ -11,9 +11,10 @@ from warploom.kernels.blackwell import budget as blackwell
 from warploom.kernels.decode import budget as decode
 from warploom.kernels.draws import PATCH
 from warploom.kernels.hopper import budget as hopper
+from warploom.kernels.large import budget as large
 from warploom.kernels.spec import CELL, CONVERTED_STAGES, FP8, Config, KernelSpec, Pass, round_up
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 _DIM_STEPS = {"forward": 16, "backward": 32, "append": 1}
 _HEIGHTS, _WIDTHS, _STAGES, _CTAS = (64, 128, 192, 256, 512), range(32, 257, 16), range(1, 5), (1, 2)
 
@@ -55,7 +56,7 @@ def widened(spec: KernelSpec) -> KernelSpec:
 @cache
 def legal_configs(spec: KernelSpec) -> list[Config]:
     """All that the kernel can be built with, whatever the spec's own config. Some of them spill."""
-    if spec.decode:
+    if spec.decode or spec.is_large:
         return [rule(spec)]
     budget = _BUDGETS[spec.family]
     choices = _HEIGHTS, _WIDTHS, _STAGES, sorted(budget.polynomials(spec)), _CTAS
@@ -70,12 +71,14 @@ def legal_configs(spec: KernelSpec) -> list[Config]:
 def suits(spec: KernelSpec, config: Config) -> bool:
     """If it is not for serving. A block must lie within a mask's cell, and start at a patch's edge."""
     block = config.tile_k if spec.kind == "forward" else config.tile_q
-    is_aligned = not (spec.cells and CELL % block) and not (spec.dropout and block % PATCH)
+    is_aligned = not (spec.by_cells and CELL % block) and not (spec.dropout and block % PATCH)
     return is_aligned and _BUDGETS[spec.family].suits(spec, config)
 
 
 def rule(spec: KernelSpec) -> Config:
     """The first of the preferred configurations that is legal."""
+    if spec.is_large:
+        return large.config(spec)
     if spec.serving:
         return decode.config(spec) if spec.decode else _prefill_config(spec) or serving_rule(spec)
     budget = _BUDGETS[spec.family]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from warploom.kernels import tuning
 from warploom.kernels.chips import CHIPS
-from warploom.kernels.spec import NO_CONFIG, Config, KernelSpec, Mask, Pass
+from warploom.kernels.spec import MOST_USUAL_DIM, NO_CONFIG, Config, KernelSpec, Mask, Pass
 
 # What an entry says of its kernel. Flags are written only if they are set. One entry serves both dtypes.
 _FIELDS = "kind", "arch", "qk_dim", "v_dim", "mask"
@@ -99,8 +99,8 @@ def _kernel(fields: dict[str, Any]) -> dict[str, Any]:
         fields[name] = word
     for name in "qk_dim", "v_dim":
         dim = fields[name] = _integer(name, fields[name])
-        if not 0 < dim <= tuning.MAX_HEAD_DIM:
-            raise ValueError(f"{name} is {_shown(dim)}, and must be from 1 to {tuning.MAX_HEAD_DIM}")
+        if not 0 < dim <= MOST_USUAL_DIM:
+            raise ValueError(f"{name} is {_shown(dim)}, and must be from 1 to {MOST_USUAL_DIM}")
         if (padded := tuning.padded_dim(fields["kind"], dim)) != dim:
             raise ValueError(f"{name} is {dim}, but such a call takes the kernel of {name} {padded}")
     for name in _FLAGS:

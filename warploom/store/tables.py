@@ -223,13 +223,14 @@ def scoped_configs(spec: KernelSpec) -> list[Config]:
 
 
 def config_for(spec: KernelSpec, bucket: Bucket | None = None) -> Config:
-    if spec.cells and spec.short:  # an entry's `short` means short sequences, and not a sparse mask
+    # An entry's `short` means short sequences, and not a sparse mask. Large heads have one config.
+    if (spec.cells and spec.short) or spec.is_large:
         return tuning.rule(spec)
     for path, entries in _tables().tables:
         if entry := find(entries, spec, bucket) or find(entries, tuning.widened(spec), bucket):
             if entry.config in tuning.legal_configs(spec):
                 return entry.config
-            if not (spec.cells and _is_legal(entry)):  # a mask's cells rule out some tiles
+            if not (spec.by_cells and _is_legal(entry)):  # a mask's cells rule out some tiles
                 warnings.warn(_illegal(path, entry), RuntimeWarning, stacklevel=2)
     return tuning.rule(spec)
 

@@ -26,7 +26,8 @@ class Traffic(NamedTuple):
     block: float  # that a step reads
     sums: float  # that a step adds to
     once: float  # all that the launch reads or writes for the tiles' own side
-    bias: float = 0  # that a step reads beside its block. It comes from L2, and counts in `once` for memory.
+    # That a step also reads: its block again, or a bias, which counts in `once` for memory.
+    from_l2: float = 0
 
 
 class Compute(NamedTuple):
@@ -136,7 +137,8 @@ def _streaming(stage: Streaming, chip: Chip) -> Load:
 
 
 def _compute(stage: Compute, chip: Chip) -> Load:
-    tiles, (block, sums, once, bias), (hits, misses) = stage.tiles, stage.traffic, stage.costs[chip.assumed]
+    block, sums, once, from_l2 = stage.traffic
+    tiles, (hits, misses) = stage.tiles, stage.costs[chip.assumed]
     steps, clusters = max(int(tiles.steps.sum()), 1), chip.sm_count // stage.ctas
     quick = hits.of(tiles) + chip.assumed.tile_start
     room = chip.assumed.l2_share * chip.l2_bytes / (block + sums)
@@ -154,7 +156,7 @@ def _compute(stage: Compute, chip: Chip) -> Load:
         misses.start + span,
         _launch_seconds(stage, chip.assumed),
         memory_bytes=once + missed * (block + 2 * sums),
-        l2_bytes=once + steps * (block + sums + bias),
+        l2_bytes=once + steps * (block + sums + from_l2),
         mma_cycles=steps * hits.mma / clusters,
         busy=float(cycles.sum()) / clusters / span,
         misses=share,

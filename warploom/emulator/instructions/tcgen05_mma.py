@@ -87,21 +87,23 @@ def _placement(shape: _Shape, group: int, lane: int) -> _Placement:
     return _Placement(_EVERY_ROW, folded=(shape.m, group) == (128, 2))
 
 
-class _OpenAccumulators(dict[tuple[int, int, int], int]):
-    """(first column, columns, M) of the accumulators that a warp's MMAs wrote, and the last such MMA."""
+class _OpenAccumulators(dict[tuple[int, int, int, int], int]):
+    """(first column, columns, M, first lane) of each accumulator of a warp's MMAs, and its last MMA."""
 
 
 def _queue(warp: Warp) -> Queue:
     return warp.queue("tcgen05.mma", "the tcgen05.mma")
 
 
-def _check_chain(warp: Warp, queue: Queue, key: tuple[int, int, int]) -> None:
+def _check_chain(warp: Warp, queue: Queue, key: tuple[int, int, int, int]) -> None:
     """Two MMAs are ordered on an accumulator only if its address and shape are the same."""
     accumulators = warp.units.setdefault(_OpenAccumulators, _OpenAccumulators())
     order, index = warp.order, queue.agent.index
     finished = max(order.clock(alone=True)[FORMAL, index], order.tensor_visible[index])
     for other, time in accumulators.items():
-        if other != key and time > finished and other[0] < key[0] + key[1] and key[0] < other[0] + other[1]:
+        is_interleaved = other[2] == key[2] and other[3] != key[3]  # two of 64 rows, on lanes of their own
+        meets = other[0] < key[0] + key[1] and key[0] < other[0] + other[1] and not is_interleaved
+        if other != key and time > finished and meets:
             message = f"this MMA overlaps the accumulator of {queue.agent.describe(time)}, of another shape"
             warp.grid.report(Hazard("unpublished", message, warning=True))
     accumulators[key] = queue.agent.time
@@ -141,7 +143,7 @@ class _Mma:
         lane, column = self.d.read(warp)
         placement = _placement(shape, self.group, lane)
         columns = shape.n // 2 if placement.folded else shape.n
-        _check_chain(warp, queue, (column, columns, shape.m + lane))
+        _check_chain(warp, queue, (column, columns, shape.m, lane))
         parts = []
         for cta in ctas:
             b.note_read(cta.shared, shared_read)

@@ -129,6 +129,10 @@ class Cluster(Record):
             smem, stages, int(is_released), self.ctas * producer_warps, copies
         )
 
+    def staged_for_mmas(self, smem: Any, producer_warps: int) -> Channel:
+        """An operand that so many warps of each CTA write to their shared memory. A commit releases it."""
+        return (_ToLeader if self.paired else Channel)(smem, 1, 1, self.ctas * producer_warps)
+
     def split_rows(self, stream: Stream) -> Stream:
         """Each CTA of a pair loads its own rows of each tile."""
         return self._split(stream, stream.shape.positions, 0)

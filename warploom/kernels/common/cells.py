@@ -5,6 +5,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Uint32, cute
 from cutlass.memory.smem import SmemAllocator
 
+from warploom.kernels.common import key_lists
 from warploom.kernels.common.call import Options
 from warploom.kernels.common.tracing import WARP_SIZE, least, select, thread_index, variables, warp_index
 from warploom.kernels.spec import CELL, EMPTY_CELL, FIRST_PARTIAL_CELL, FULL_CELL, KernelSpec
@@ -49,6 +50,12 @@ def pack_cells(matrix: cute.Tensor, cells: cute.Tensor, bits: cute.Tensor) -> No
 @cute.jit
 def launch_packer(spec: Constexpr[KernelSpec], options: Options, stream: CUstream) -> None:
     """A planned mask needs none."""
+    if cutlass.const_expr(spec.indices):
+        key_lists.pack_lists(options.key_indices, options.listed_bits, options.listed_cells).launch(
+            grid=[cute.size(options.listed_cells.shape[:2]), 1, 1],
+            block=[key_lists.THREADS, 1, 1],
+            stream=stream,
+        )
     if cutlass.const_expr(spec.cells):
         if cute.size(options.matrix) > 0:
             pack_cells(options.matrix, options.cells, options.bits).launch(

@@ -20,7 +20,7 @@ from warploom.kernels.spec import KernelSpec
 
 
 class Outputs(NamedTuple):
-    """A serving kernel's threads write their own rows. The others' go by TMA."""
+    """The threads write their own rows for serving and for large heads. The others go by TMA."""
 
     lse: cute.Tensor
     row_state: cute.Tensor | None = None
@@ -44,7 +44,7 @@ class ResultRow(Record):
         position = like.first_row + like.row_offsets[index]
         row = tile.first_row + position
         self.used, self._exists = row < tile.length, row < tile.span
-        if spec.config.tile_q % spec.pack:
+        if spec.positions * spec.pack < spec.config.tile_q:
             self._exists &= position < spec.positions
         self._entry = batch_entry(outputs.lse.shape[0], tile.sequence)
         self._head, self._row = tile.head + like.head_offsets[index], tile.start + row
@@ -79,7 +79,7 @@ class ResultRow(Record):
         )
         if self._tile.splits == 1:
             store(self._outputs.out[self._row, None, self._head, self._entry])
-        else:
+        elif cutlass.const_expr(self._spec.serving):
             store(Partials(self._outputs.partials).out(*self._in_slot))
 
 

@@ -55,6 +55,19 @@ class Fragment(Record):
         twin._grid = cute.make_tensor(twin.values.iterator, self._grid.layout)
         return twin
 
+    def each_row(self) -> Iterator[Self]:
+        """Views that are one row high."""
+        for index in range(self.height):
+            twin, row = copy.copy(self), self.row(index)
+            twin._grid, twin.height = (
+                cute.make_tensor(
+                    row.iterator,
+                    cute.prepend(cute.group_modes(row.layout, 0, cute.rank(row)), cute.make_layout(1)),
+                ),
+                1,
+            )
+            yield twin
+
     def __getitem__(self, position: tuple[int, int]) -> Float32:
         return self._grid[position]
 

@@ -56,15 +56,23 @@ def gather_rows(
     wanted = [
         select(column + panel * shape.panel < columns, counts >> own_row, 0) for panel in range(shape.panels)
     ]
-    halves = compute("mov.b64 {$0, $1}, $2;", [address], Int32, Int32)
     corner, width = shape.address(buffer, first_row + own_row, column), shape.panel * shape.itemsize
     for first in range(0, rows, WARP_SIZE // lanes):
-        words = [cute.arch.shuffle_sync(half, first + own_row) for half in halves]
-        source = compute("mov.b64 $0, {$1, $2};", words, Int64) + column * shape.itemsize
+        source = of_lane(address, first + own_row) + column * shape.itemsize
         target = corner ^ (first * width >> 7 & lanes - 1) << 4  # the swizzle of the rows between
         for panel, bits in enumerate(wanted):
-            fields = 1 << first, shape.offset(first, panel * shape.panel) * shape.itemsize, panel * width
-            cute.arch.inline_ptx(_COPY % fields, read_only_args=[target, source, bits])
+            near = shape.offset(first, panel * shape.panel) * shape.itemsize
+            copy_vector(target, near, source, panel * width, bits, first)
+
+
+def of_lane(address: Int64, lane: Int32) -> Int64:
+    halves = compute("mov.b64 {$0, $1}, $2;", [address], Int32, Int32)
+    return compute("mov.b64 $0, {$1, $2};", [cute.arch.shuffle_sync(half, lane) for half in halves], Int64)
+
+
+def copy_vector(target: Int32, near: int, source: Int64, far: int, bits: Int32, bit: int) -> None:
+    """Start to copy 16 bytes from `source + far` to `target + near`, or zeros if that bit is clear."""
+    cute.arch.inline_ptx(_COPY % (1 << bit, near, far), read_only_args=[target, source, bits])
 
 
 def arrive_when_gathered(barrier: cute.Pointer) -> None:

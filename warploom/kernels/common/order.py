@@ -75,7 +75,7 @@ class Work(NamedTuple):
             heads *= splits
         blocks = ceil_quotient(entry.span, tiling.tile_rows)
         section = section_heads(tiling, entry.other_length, self.group, splits)
-        block, head = order(tiling, index - entry.first_entry * heads, blocks, heads, section, clusters)
+        block, head = order(tiling, index - entry.first_entry * self.heads, blocks, heads, section, clusters)
         sequence = entry.sequence
         if dense and tiling.spec.bias:  # sequences that share a bias go out together, and find it in L2
             together = splits * (self.group if tiling.by_queries else 1)

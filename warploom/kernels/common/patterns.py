@@ -3,7 +3,7 @@ bits of one that is partly seen. To add one, write a `Pattern` and list it in `p
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -112,14 +112,8 @@ class Ranges(Pattern):
         if self.tiling.by_queries:
             bounds = [self._read(self.tile.start, line.row) for line in lines]
             return [[self._word(own, origin + start) for start in _starts(offsets)] for own in bounds]
-        # A lane takes one query against the 32 keys round the warp's, and then the warp transposes the bits.
-        queries = [(origin & -WARP_SIZE) + start + cute.arch.lane_idx() for start in _starts(offsets)]
-        bounds = [self._read(self.tile.other_start, query) for query in queries]
-        by_key = [_transposed(self._word(own, lines[0].row & -WARP_SIZE)) for own in bounds]
-        shift = Uint32(origin & WARP_SIZE - 1)
-        return [
-            [cute.arch.shuffle_sync(x, line.row & WARP_SIZE - 1) >> shift for x in by_key] for line in lines
-        ]
+        start = self.tile.other_start
+        return _by_key(lines, origin, offsets, lambda query, key: self._word(self._read(start, query), key))
 
     def _read(self, start: Int32, query: Int32) -> list[Int32]:
         return read_ranges(self.options.key_ranges, self.tile.sequence, start + least(query, self.len_q - 1))
@@ -137,6 +131,19 @@ def summary_index(summaries: cute.Tensor, sequence: Int32, start: Int32, rows: i
 def summary(summaries: cute.Tensor, sequence: Int32, index: Int32) -> cute.Tensor:
     pointer = summaries[batch_entry(summaries.shape[0], sequence), index, None].iterator.align(16)
     return cute.make_tensor(pointer, cute.make_layout(8))
+
+
+def _by_key(
+    lines: Sequence[Line], origin: Int32, offsets: Sequence[int], word_of: Callable[[Int32, Int32], Uint32]
+) -> list[list[Uint32]]:
+    """`Pattern.words` where the lines are keys. `word_of` gives a query's bits from a first key on.
+
+    A lane takes one query against the 32 keys round the warp's, and then the warp transposes the bits.
+    """
+    queries = [(origin & -WARP_SIZE) + start + cute.arch.lane_idx() for start in _starts(offsets)]
+    by_query = [word_of(query, lines[0].row & -WARP_SIZE) for query in queries]
+    by_key, shift = list(map(_transposed, by_query)), Uint32(origin & WARP_SIZE - 1)
+    return [[cute.arch.shuffle_sync(x, line.row & WARP_SIZE - 1) >> shift for x in by_key] for line in lines]
 
 
 def _transposed(word: Uint32) -> Uint32:
@@ -182,6 +189,39 @@ class Cells(Pattern):
         return found
 
 
+class Listed(Pattern):
+    """Each query lists its keys. `key_lists.py` has made bits of those, for each row of q as it lies."""
+
+    def __init__(self, tiling: Tiling, options: Options, tile: Tile) -> None:
+        super().__init__(tiling, options, tile)
+        self._entry = batch_entry(options.listed_bits.shape[0], tile.sequence)
+        self._start = tile.start if tiling.by_queries else tile.other_start
+
+    def sort(self, area: Area, survey: None) -> tuple[Any, Any]:
+        """A packed sequence's rows need not start at a cell's edge."""
+        cells, tiling = self.options.listed_cells[self._entry, None, None], self.tiling
+        height, width = tiling.own_first(tiling.tile_rows, tiling.block_rows)
+        rows = [
+            self._start + least(area.first_query + n, area.last_query)
+            for n in range(0, height + CELL - 1, CELL)
+        ]
+        keys = [least(area.first_key + n, area.last_key) for n in range(0, width, CELL)]
+        seen = [cells[quotient(row, CELL), quotient(key, CELL)] != 0 for row in rows for key in keys]
+        return reduce(operator.or_, seen), cutlass.Boolean(False)
+
+    def words(self, lines: Sequence[Line], origin: Int32, offsets: Sequence[int]) -> list[list[Uint32]]:
+        if not self.tiling.by_queries:
+            return _by_key(lines, origin, offsets, self._word)
+        shift = Uint32(origin & WARP_SIZE - 1)
+        return [
+            [self._word(line.row, origin + start) >> shift for start in _starts(offsets)] for line in lines
+        ]
+
+    def _word(self, query: Int32, key: Int32) -> Uint32:
+        bits, row = self.options.listed_bits, self._start + least(query, self.len_q - 1)
+        return Uint32(bits[self._entry, row, least(quotient(key, WARP_SIZE), bits.shape[2] - 1)])
+
+
 class Draft(Pattern):
     """Which of a sequence's last keys, one for each query, each query sees. It spares longer sequences."""
 
@@ -207,5 +247,5 @@ class Draft(Pattern):
 
 def patterns_of(tiling: Tiling, options: Options, tile: Tile) -> list[Pattern]:
     spec = tiling.spec
-    wanted = (Ranges, spec.ranges), (Cells, spec.cells), (Draft, spec.draft)
+    wanted = (Ranges, spec.ranges), (Cells, spec.cells), (Listed, spec.indices), (Draft, spec.draft)
     return [kind(tiling, options, tile) for kind, is_wanted in wanted if is_wanted]

@@ -3,6 +3,8 @@
 They are added in the order of the splits, so the result repeats bit for bit.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
@@ -10,6 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from warploom.kernels.common.call import VECTOR, Gradients, batch_entry
 from warploom.kernels.common.epilogue import run_of, store_run
+from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Place
 from warploom.kernels.common.tracing import ceil_quotient, quotient, variables
 
@@ -34,6 +37,29 @@ class Partial(NamedTuple):
         return self.tensor[
             split, batch_entry(self.tensor.shape[1], place.sequence), place.row, place.head, None
         ]
+
+
+class Target(NamedTuple):
+    """Where a gradient goes."""
+
+    whole: cute.Tensor
+    partial: Partial | None = None  # if its tiles can be split
+
+    def row(self, place: Place) -> cute.Tensor:
+        return self.whole[place.row, None, place.head, batch_entry(self.whole.shape[3], place.sequence)]
+
+    def write(self, tile: Tile, store: Callable[[Callable[[Place], cute.Tensor]], None]) -> None:
+        """`store` is given the function that finds this tile's rows."""
+        _write(self, tile, store)
+
+
+@cute.jit
+def _write(target: Target, tile: Tile, store: cutlass.Constexpr) -> None:
+    if cutlass.const_expr(target.partial is not None):
+        if tile.splits > 1:
+            store(partial(target.partial.row, tile.split))
+    if tile.splits == 1:
+        store(target.row)
 
 
 def _runs(gradients: Gradients) -> Int32:

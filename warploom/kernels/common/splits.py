@@ -36,12 +36,19 @@ class SplitRule(NamedTuple):
     heads: Int32
     left: Int32
     partials: cute.Tensor
+    listed: Int32 | None  # keys in each query's list, if the kernel gathers those
 
     @staticmethod
     def of(call: Call) -> "SplitRule":
-        serving = call.serving
+        serving, options = call.serving, call.options
+        gathers = options.key_indices is not None and options.listed_bits is None
         return SplitRule(
-            serving.splits, serving.most_queries, call.q.shape[2], call.options.left, serving.partials
+            serving.splits,
+            serving.most_queries,
+            call.q.shape[2],
+            options.left,
+            serving.partials,
+            options.key_indices.shape[2] if gathers else None,
         )
 
 
@@ -78,7 +85,9 @@ class Splitter(Record):
     def _size(self, entry: Entry) -> tuple[Int32, Int32]:
         """A head's tiles, and the blocks that one visits at most."""
         tiling, keys = self._tiling, select(entry.length > 0, entry.other_length, 0)
-        if tiling.spec.mask == "window":
+        if tiling.spec.gathers:
+            keys = select(entry.length > 0, self._rule.listed, 0)
+        elif tiling.spec.mask == "window":
             keys = least(keys, self._rule.left + tiling.tile_rows)
         tiles = select(entry.length > self._rule.most_queries, ceil_quotient(entry.span, tiling.tile_rows), 0)
         return tiles, ceil_quotient(keys, tiling.block_rows)

@@ -10,15 +10,25 @@ from functools import partial, reduce
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, Uint32, cute
 
-from warploom.kernels.common.call import Options
+from warploom.kernels.common.call import Options, batch_entry
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.mask import Band, Blocks, apply_mask, apply_words, bits_between, seen_columns
 from warploom.kernels.common.patterns import Area, Line, patterns_of
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Place
-from warploom.kernels.common.tracing import WARP_SIZE, Record, greatest, least, quotient, select
+from warploom.kernels.common.tracing import (
+    WARP_SIZE,
+    Record,
+    ceil_quotient,
+    elements,
+    greatest,
+    least,
+    quotient,
+    select,
+    variables,
+)
 
 
 class Sight(Record):
@@ -73,6 +83,13 @@ class _BandWalk(Sight):
         tile, (first, end) = self.tile, seen_columns(self.tiling.spec, self.band)
         return Place(tile.other_start, head, tile.sequence, end, first).below(self.first_column(block))
 
+    def key_at(self, step: Int32, row: Int32) -> Int32:
+        """The key that is gathered into this row of a step's block. It counts if among `seen_keys`."""
+        return self.first_column(self.block(step)) + row
+
+    def seen_keys(self) -> tuple[Int32, Int32]:
+        return seen_columns(self.tiling.spec, self.band)
+
 
 class ForwardWalk(_BandWalk):
     """Every block that needs a mask comes first, so that the rest run in a loop with no mask code."""
@@ -81,6 +98,9 @@ class ForwardWalk(_BandWalk):
         """Downwards, from the band's lower edge round to its top."""
         block = self.blocks.interior_first - 1 - step
         return select(block < self.blocks.first, block + self.count, block)
+
+    def at(self, step: Int32) -> tuple[Int32, Int32]:
+        return self.tile.other_head, self.block(step)
 
     def needs_mask(self, step: Int32) -> Any:
         return self.blocks.edges > step
@@ -231,12 +251,59 @@ class ListedWalk(BackwardWalk):
         return count
 
 
+class GatheredWalk(Sight):
+    """For a tile that is one query with many heads. Its blocks are runs of that query's list of keys."""
+
+    def __init__(self, tiling: Tiling, options: Options, tile: Tile) -> None:
+        super().__init__(tiling, options, tile)
+        lists = options.key_indices
+        self._list = lists[batch_entry(lists.shape[0], tile.sequence), tile.start + tile.first_row, None]
+        count = select(tile.first_row < tile.length, ceil_quotient(lists.shape[2], tiling.block_rows), 0)
+        self.blocks = Blocks(0, 0, 0, count).split(tile.split, tile.splits)
+        self.count, self._ahead = self.blocks.count, variables(Int32, tiling.block_rows // WARP_SIZE, 0)
+
+    @cute.jit
+    def key_at(self, step: Int32, row: Int32) -> Int32:
+        key, column = Int32(-1), self.first_column(self.blocks.first + step) + row
+        if (step < self.count) & (column < cute.size(self._list)):
+            key = self._list[column]
+        return key
+
+    def seen_keys(self) -> tuple[Int32, Int32]:
+        return self.band.first_column(self.tile.first_row), self.band.end_column(self.tile.first_row)
+
+    def _read_ahead(self, step: Int32) -> None:
+        for index in range(cute.size(self._ahead)):
+            self._ahead[index] = self.key_at(step, index * WARP_SIZE + cute.arch.lane_idx())
+
+    @cute.jit
+    def visit(self, step: Constexpr) -> None:
+        """As the band's walk. Each step must call `mask`, and its block is its number."""
+        self._read_ahead(0)
+        for index in cutlass.range(self.count, unroll=1):
+            step(index, True)
+
+    def mask(self, scores: Fragment, block: Int32, head: Int32, within: Int32 = 0) -> None:
+        (first, end), origin = self.seen_keys(), scores.first_column
+        ballots = [cute.arch.vote_ballot_sync((key >= first) & (key < end)) for key in elements(self._ahead)]
+        self._read_ahead(block + 1)
+        words = []
+        for start in range(0, scores.column_offset(scores.width - 1) + 1, WARP_SIZE):
+            word = ballots[0]
+            for index, other in enumerate(ballots[1:], 1):
+                word = select(origin + start >= index * WARP_SIZE, other, word)
+            words.append(Uint32(word) >> Uint32(origin & WARP_SIZE - 1))
+        apply_words(scores, [words] * scores.height)
+
+
 def _at_least(count: Int32, skip: int) -> Int32:
     return greatest(count, skip) if skip else count
 
 
 def walk_of(tiling: Tiling, options: Options, tile: Tile, group: Int32) -> Any:
     """`group` is how many query heads share a key head."""
+    if tiling.spec.gathers:
+        return GatheredWalk(tiling, options, tile)
     if tiling.spec.listed:
         return ListedWalk(tiling, options, tile, heads=1 if tiling.by_queries else group)
     if tiling.spec.kind == "forward":

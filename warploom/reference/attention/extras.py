@@ -32,7 +32,19 @@ def seen(extras: Extras, at: Places, start: Tensor, len_q: Tensor, draft_start: 
     if (draft := extras.draft_mask) is not None:
         is_spared = (at.key < draft_start) | (len_q > draft.shape[1])
         found.append(is_spared | clamped_at(draft, at.sequence, at.query, at.key - draft_start))
+    if (indices := extras.key_indices) is not None:
+        lists = clamped_at(indices if indices.ndim == 3 else indices[None], at.sequence, start + at.query)
+        found.append(_are_listed(lists[..., 0, :], at.key))
     return found
+
+
+def _are_listed(lists: Tensor, keys: Tensor) -> Tensor:
+    """The keys are consecutive along the last axis. One more column takes the indices that miss them."""
+    width, columns = keys.shape[-1], lists.long() - keys[..., :1]
+    columns = columns.masked_fill((columns < 0) | (columns >= width), width)
+    return columns.new_zeros(*columns.shape[:-1], width + 1, dtype=torch.bool).scatter_(-1, columns, True)[
+        ..., :width
+    ]
 
 
 def add_to_gradient_(d_bias: Tensor, at: Places, d_logits: Tensor) -> None:

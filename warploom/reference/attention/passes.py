@@ -1,13 +1,12 @@
 """The forward and the backward, outside autograd: shares the work between fused kernels and tiles."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from warploom.core.conditions import is_autocast
+from warploom.core.conditions import without_autocast
 from warploom.core.problem import Problem
 from warploom.core.sequences import Sequences, batched, locate, on_host
 from warploom.reference.attention import flash, fused, tiled
@@ -122,7 +121,3 @@ def _without_hidden_keys(piece: fused.Piece) -> fused.Piece:
     (_, rows), (entry, keys) = piece.queries, piece.keys
     end = min(keys.stop, keys.start + rows.stop - rows.start) if piece.causal else keys.stop
     return piece._replace(keys=(entry, slice(keys.start, end)))
-
-
-def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()

@@ -91,6 +91,7 @@ class QueryBlocks:
         # A row that sees no key has no effect, whatever it holds.
         self.live_rows = self.rows._replace(padding=self._end_key <= self._first_key)
         self.q = self.live_rows.read(problem.q, self._descales.q)
+        self._qv = None if problem.qv is None else self.live_rows.read(problem.qv, self._descales.q)
 
     def key_tiles(self) -> Iterator[KeyTile]:
         first, end = self._first_key[:, :1], self._end_key.amax(1, keepdim=True)
@@ -104,7 +105,8 @@ class QueryBlocks:
 
     def scores(self, keys: KeyTile) -> Tensor:
         """The scaled and capped products."""
-        return from_products_(self.q @ keys.k.mT, self.problem)
+        products = self.q @ keys.k.mT
+        return from_products_(products if self._qv is None else products + self._qv @ keys.v.mT, self.problem)
 
     def to_logits_(self, scores: Tensor, keys: KeyTile) -> Tensor:
         """Apply ALiBi, the bias and the masks, in place."""
@@ -113,11 +115,12 @@ class QueryBlocks:
             slopes = self.problem.alibi_slopes[self.group.sequence].to(self.dtype)
             distance = (keys.position - self._diagonal[..., None]).abs().to(self.dtype)
             by_head.addcmul_(slopes[:, :, None, None], distance[:, None], value=-1)
-        if (bias := self.problem.bias) is not None:
-            added = clamped_at(bias, *self.places(keys)).to(self.dtype)
-            by_head += added.masked_fill_(added < _LOWEST_BIAS, -math.inf)
-        if self.problem.extras is not None:
-            for shown in seen(self.problem.extras, self.places(keys), *self._extents):
+        if (extras := self.problem.extras) is not None:
+            places = self.places(keys)
+            if extras.bias is not None:
+                added = clamped_at(extras.bias, *places).to(self.dtype)
+                by_head += added.masked_fill_(added < _LOWEST_BIAS, -math.inf)
+            for shown in seen(extras, places, *self._extents):
                 by_head.masked_fill_(~shown, -math.inf)
         hidden = (keys.position < self._first_key[..., None]) | (keys.position >= self._end_key[..., None])
         by_head.masked_fill_(hidden[:, None], -math.inf)

@@ -18,13 +18,14 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import pair, roles, wide_dq
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.cluster import Cluster
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.order import Work
+from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream
 from warploom.kernels.common.tracing import Record

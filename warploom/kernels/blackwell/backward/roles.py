@@ -21,14 +21,14 @@ from cutlass import Constexpr, Int32, cute
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.cluster import Cluster
 from warploom.kernels.common import tma
-from warploom.kernels.common.call import Call, batch_entry, element_type
+from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.gradients import map_operands, surround
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.order import Work
-from warploom.kernels.common.split_sum import Partial
+from warploom.kernels.common.split_sum import Partial, Target
 from warploom.kernels.common.tile import Tiling
-from warploom.kernels.common.tma import Mapped, Place, Stream, TileShape
+from warploom.kernels.common.tma import Mapped, Stream, TileShape
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
 from warploom.kernels.spec import KernelSpec
 
@@ -55,16 +55,6 @@ class Buffer(NamedTuple):
     @property
     def size(self) -> int:
         return self.stages * self.shape.size
-
-
-class Target(NamedTuple):
-    """Where a gradient goes."""
-
-    whole: cute.Tensor
-    partial: Partial | None = None  # if its tiles can be split
-
-    def row(self, place: Place) -> cute.Tensor:
-        return self.whole[place.row, None, place.head, batch_entry(self.whole.shape[3], place.sequence)]
 
 
 def make_streams(

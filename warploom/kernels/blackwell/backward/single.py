@@ -23,7 +23,7 @@ from cutlass.memory.smem import SmemAllocator
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
 from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, dq_stages, stage_d_scores
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
 from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.kernels.blackwell.cluster import Cluster
@@ -36,6 +36,7 @@ from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.precise import make_row_sums
+from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record

@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.blackwell import tmem
-from warploom.kernels.blackwell.backward.roles import GRAD_WARPS, GROUPS, Cta, Target
+from warploom.kernels.blackwell.backward.roles import GRAD_WARPS, GROUPS, Cta
 from warploom.kernels.blackwell.sectors import RowPair
 from warploom.kernels.blackwell.tmem import CHUNK
 from warploom.kernels.common.call import element_type
@@ -19,7 +19,7 @@ from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import StatisticsRiders
 from warploom.kernels.common.scores import Derivative, HeadChain, ScoreChain
 from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
-from warploom.kernels.common.tile import Tile
+from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tma import Riders
 from warploom.kernels.common.tracing import Record, pin
 from warploom.kernels.common.walk import BackwardWalk
@@ -144,17 +144,9 @@ class Half(Record):
         tmem.wait(self.cta.gradients)
         for target, column, dim, scale in gradients:
             store = partial(self._store, unused, column, dim, rescaled(self.cta.options, scale))
-            self._store_to(target, tile, store, places)
+            target.write(tile, partial(_through_pair, store, places))
         tmem.finish_loads()
         tmem.release(self.cta.gradients)
-
-    @cute.jit
-    def _store_to(self, target: Target, tile: Tile, store: Constexpr, places: Constexpr) -> None:
-        if cutlass.const_expr(target.partial is not None):
-            if tile.splits > 1:
-                store(RowPair(places, partial(target.partial.row, tile.split)))
-        if tile.splits == 1:
-            store(RowPair(places, target.row))
 
     @cute.jit
     def _store(self, unused: Any, column: Constexpr, dim: Constexpr, scale: Float32, rows: RowPair) -> None:
@@ -165,3 +157,7 @@ class Half(Record):
             gradient.values.store(gradient.values.load() * scale)
             clear_if(unused, gradient.values)
             rows.store(gradient.values, first)
+
+
+def _through_pair(store: Any, places: Any, row_at: Any) -> None:
+    store(RowPair(places, row_at))

@@ -18,7 +18,7 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, Target, make_streams, operand
+from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
 from warploom.kernels.blackwell.backward.softmax_grad import Half, statistics_layout
 from warploom.kernels.blackwell.cluster import Cluster, Relay
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
@@ -28,6 +28,7 @@ from warploom.kernels.common.loads import Lagging, load_backward
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.plan import launch_planner
 from warploom.kernels.common.softmax_grad import DELTA, SHIFT
+from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream
 from warploom.kernels.common.tracing import Record, quotient, variables

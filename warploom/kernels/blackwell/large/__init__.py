@@ -1,0 +1,1 @@
+"""Blackwell's kernels for large heads. `kernels/large` says what they compute."""

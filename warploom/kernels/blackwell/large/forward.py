@@ -1,0 +1,68 @@
+"""The forward for large heads on Blackwell. `roles.py` has its table of warps."""
+
+from functools import partial
+
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, cute
+
+from warploom.kernels.blackwell import tmem
+from warploom.kernels.blackwell.large.roles import Pipeline, SoftmaxWarps, threads_of
+from warploom.kernels.common.call import VECTOR, Call, weight_type
+from warploom.kernels.common.epilogue import Outputs, ResultRow
+from warploom.kernels.common.fragment import Fragment
+from warploom.kernels.common.order import Work
+from warploom.kernels.common.tile import Tile
+from warploom.kernels.common.tracing import Record, variables
+from warploom.kernels.large.forward import Softmax, launch_forward
+from warploom.kernels.large.rings import Sources
+from warploom.kernels.spec import KernelSpec
+
+
+class Attention(Record):
+    """One thread's half of a row."""
+
+    def __init__(self, outputs: Outputs, warps: SoftmaxWarps, tile: Tile) -> None:
+        self.outputs, self.warps, self.pipe = outputs, warps, (pipe := warps.pipe)
+        self.walk, self.has_sum = pipe.tiles.walk(tile), variables(Int32, 1, 0)
+        self.softmax = Softmax(self.walk, pipe.options, pipe.rings.sources.descales, self.fragment())
+
+    def fragment(self) -> Fragment:
+        return self.warps.fold.scores().pack_gqa(self.pipe.spec.pack)
+
+    def run(self) -> None:
+        self.walk.visit(self.step)
+        row = ResultRow(self.pipe.spec, self.outputs, self.walk.tile, self.fragment(), 0)
+        (factor,) = self.softmax.finish(self.outputs)
+        self.warps.wait_for_sum()
+        self.warps.store_sum(factor, self.walk.count > 0, row.used, partial(row.store, run=VECTOR))
+
+    def step(self, block: Int32, masked: bool) -> None:
+        pipe, warps = self.pipe, self.warps
+        products = [self.fragment() for _ in range(pipe.shapes.accumulators)]
+        tmem.wait(pipe.products)
+        warps.load(products)
+        tmem.release(pipe.products)
+        weights = self.softmax.update(products, block, masked).rounded(weight_type(pipe.spec))
+        warps.wait_for_sum()
+        self.correct()
+        warps.send([weights])
+
+    @cute.jit
+    def correct(self) -> None:
+        correction = self.softmax.online.correction[0]
+        if cute.arch.vote_any_sync((correction != 1.0) & (self.has_sum[0] != 0)):
+            self.warps.scale_sum(correction)
+        self.has_sum[0] = Int32(1)
+
+
+def attend(outputs: Outputs, warps: SoftmaxWarps, tile: Tile) -> None:
+    Attention(outputs, warps, tile).run()
+
+
+@cute.kernel
+def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -> None:
+    Pipeline(shapes, sources, work).run(partial(attend, outputs))
+
+
+def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
+    launch_forward(forward, threads_of(spec), spec, call, stream)

@@ -1,0 +1,1 @@
+"""Hopper's kernels for large heads. `kernels/large` says what they compute."""
