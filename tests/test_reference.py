@@ -31,9 +31,14 @@ def lengths_are(request, monkeypatch):
         hide_lengths(monkeypatch)
 
 
-def hide_lengths(monkeypatch):
+def as_on_a_device(monkeypatch):
     for module in (schedule, fused):
         monkeypatch.setattr(module, "on_host", lambda _: False)
+
+
+def hide_lengths(monkeypatch):
+    as_on_a_device(monkeypatch)
+    monkeypatch.setattr(schedule, "_may_wait", lambda _: False)
 
 
 def operands(q_rows, k_rows, heads=4, key_heads=2, dim=16, v_dim=None, dtype=torch.float64):
@@ -327,6 +332,34 @@ def test_a_window_costs_length_times_window(layout, monkeypatch):
     assert seven_products < counter.get_total_flops() < 2.2 * seven_products
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": (15, 0)}], ids=str)
+def test_a_batch_on_a_device_costs_at_most_twice_its_needed_flops(packed, options, monkeypatch):
+    as_on_a_device(monkeypatch)
+    monkeypatch.setattr(schedule, "_FEW_SCORES", 2**12)  # so that a small batch will do
+    used, dim = ints(*range(20, 120, 9), 0, 200), 8
+    rows = (int(used.sum()),) if packed else (len(used), 200)
+    names = ("cu_seqlens_q", "cu_seqlens_k") if packed else ("seqused_q", "seqused_k")
+    lengths = dict.fromkeys(names, warploom.complete_cumsum(used) if packed else used)
+    q, k, v = operands(rows, rows, heads=1, key_heads=1, dim=dim)
+    problem = make_problem(q, k, v, **lengths, **options)
+    with FlopCounterMode(display=False) as counter:
+        out, lse = reference.forward(problem)
+        gradients = reference.backward(problem, out, lse, q, None)[:3]
+    seven_products = 7 * 2 * dim * sum(int(oracle.visible(n, n, **options).sum()) for n in used.tolist())
+    assert seven_products <= counter.get_total_flops() <= 2 * seven_products
+    torch.testing.assert_close((out, lse), oracle.attention(q, k, v, **lengths, **options))
+    torch.testing.assert_close(gradients, oracle.gradients(q, k, v, q, **lengths, **options))
+
+
+def test_a_cache_call_does_not_wait_for_its_lengths(monkeypatch):
+    as_on_a_device(monkeypatch)
+    monkeypatch.setattr(schedule, "_from_lengths", None)
+    q, k, v = operands((2, 1), (2, 9))
+    out = warploom.flash_attn_with_kvcache(q, k, v, cache_seqlens=ints(9, 4))
+    torch.testing.assert_close(out, oracle.attention(q, k, v, seqused_k=ints(9, 4))[0])
+
+
 def test_no_temporary_is_quadratic():
     q, k, v = operands((1, 2048), (1, 2048), heads=1, key_heads=1, dim=8, v_dim=4)
     with Trace() as trace:
@@ -334,7 +367,7 @@ def test_no_temporary_is_quadratic():
     assert trace.largest <= schedule.BLOCK_ROWS * schedule.TILE_KEYS
 
 
-def test_lengths_on_a_device_are_never_read():
+def test_lengths_that_cannot_be_read_are_covered():
     # A meta tensor has no values, so any read of one raises.
     q, k, v = (x.to("meta") for x in operands((300,), (2, 200)))
     lengths = {"cu_seqlens_q": ints(0, 9, 300).to("meta"), "seqused_k": ints(5, 9).to("meta")}

@@ -14,6 +14,8 @@ TILE_KEYS = 512
 # Elements in a step's largest temporary: a CPU wants it in cache, an accelerator wants few launches.
 _CPU_STEP = 2**20
 _ACCELERATOR_STEP = 2**25
+_MOST_WASTE = 2  # scores computed for each that is needed
+_FEW_SCORES = 2**20  # up to here, more and smaller steps would cost more than they save
 
 
 class Group(NamedTuple):
@@ -31,7 +33,7 @@ def groups(problem: Problem, sequences: Sequences) -> Iterator[Group]:
         return iter(())
     if not problem.ragged and problem.dropped is None:
         return _from_shapes(problem)
-    if on_host(problem.q):
+    if on_host(problem.q) or _may_wait(problem):
         return _from_lengths(problem, sequences)
     return _from_bounds(problem, sequences)
 
@@ -54,21 +56,45 @@ def _from_shapes(problem: Problem) -> Iterator[Group]:
         yield from _split(problem, Group(sequence, torch.full_like(sequence, first), end - first, width))
 
 
-def _from_lengths(problem: Problem, sequences: Sequences) -> Iterator[Group]:
-    """Read the lengths, and put together the blocks that need little padding to match."""
-    count = int(_blocks_in(sequences.queries.length, BLOCK_ROWS).sum())
-    sequence, first = _number_blocks(sequences.queries.length, BLOCK_ROWS, count)
-    len_q, len_k = sequences.queries.length[sequence], sequences.keys.length[sequence]
-    left, right = reach(problem)
-    offset = diagonal_offsets(problem, sequences)[sequence]
-    end = (first + BLOCK_ROWS).minimum(len_q)
-    heights = end - first
-    widths = ((end + offset + right).minimum(len_k) - (first + offset - left).clamp(min=0)).clamp(min=0)
+def _may_wait(problem: Problem) -> bool:
+    """Reading the lengths once is far cheaper than covering any that they might be. A server never waits."""
+    q = problem.q
+    return not (problem.serving or q.is_meta or (q.is_cuda and torch.cuda.is_current_stream_capturing()))
 
+
+def _from_lengths(problem: Problem, sequences: Sequences) -> Iterator[Group]:
+    """Read the lengths, and take the largest blocks that do not waste too much at the mask's edges."""
+    sides = sequences.queries.length, sequences.keys.length, diagonal_offsets(problem, sequences)
+    lengths, rows = torch.stack(sides).cpu(), BLOCK_ROWS
+    found = _alike(*_cut(problem, lengths, rows))
+    if _scores_in(found) * problem.q.shape[-2] > _FEW_SCORES:
+        needed = int(_cut(problem, lengths, 1)[-1].sum())
+        while rows > 1 and _scores_in(found) > _MOST_WASTE * needed:
+            rows //= 2
+            found = _alike(*_cut(problem, lengths, rows))
+    for group in found:
+        sequence, first = (x.to(problem.q.device) for x in (group.sequence, group.first_row))
+        yield from _split(problem, group._replace(sequence=sequence, first_row=first))
+
+
+def _cut(problem: Problem, lengths: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each block's sequence, first row, height and width. `lengths` stacks len_q, len_k and the diagonal."""
+    sequence, first = _number_blocks(lengths[0], rows, int(_blocks_in(lengths[0], rows).sum()))
+    (len_q, len_k, offset), (left, right) = lengths[:, sequence], reach(problem)
+    end = (first + rows).minimum(len_q)
+    widths = ((end + offset + right).minimum(len_k) - (first + offset - left).clamp(min=0)).clamp(min=0)
+    return sequence, first, end - first, widths
+
+
+def _alike(sequence: Tensor, first: Tensor, heights: Tensor, widths: Tensor) -> list[Group]:
+    """Put together the blocks that need little padding to match."""
     classes, order = (_size_class(heights) * 256 + _size_class(widths)).sort(stable=True)
-    for alike in torch.split(order, torch.unique_consecutive(classes, return_counts=True)[1].tolist()):
-        height, width = int(heights[alike].max()), int(widths[alike].max())
-        yield from _split(problem, Group(sequence[alike], first[alike], height, width))
+    parts = torch.split(order, torch.unique_consecutive(classes, return_counts=True)[1].tolist())
+    return [Group(sequence[at], first[at], int(heights[at].max()), int(widths[at].max())) for at in parts]
+
+
+def _scores_in(found: list[Group]) -> int:
+    return sum(len(group.sequence) * group.height * group.width for group in found)
 
 
 def _from_bounds(problem: Problem, sequences: Sequences) -> Iterator[Group]:
