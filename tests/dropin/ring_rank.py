@@ -19,31 +19,46 @@ from tests.tracing import ints
 from warploom.integrations import ring
 
 
-def compare(group=None, arch=None, zigzag=True, sinks=False, **options):
+def compare(group=None, arch=None, zigzag=True, sinks=False, cu=None, **options):
     """This rank's rows must be those of one attention over the whole sequence."""
-    batch, dim, dtype = (1, 64, torch.bfloat16) if arch else (2, 8, torch.float64)
-    length = 24 * dist.get_world_size(group)
-    shapes = [(batch, length, heads, dim) for heads in (2, 1, 1, 2)]
-    q, k, v, d_out, d_lse, sink = normal(*shapes, (batch, 2, length), (2,), dtype=dtype)
+    batch, dim, dtype = ((1,), 64, torch.bfloat16) if arch else ((2,), 8, torch.float64)
+    batch, length = batch if cu is None else (), 24 * dist.get_world_size(group)
+    shapes = [(*batch, length, heads, dim) for heads in (2, 1, 1, 2)]
+    q, k, v, d_out, d_lse, sink = normal(*shapes, (*batch, 2, length), (2,), dtype=dtype)
+    if cu is not None:
+        for x in q, k, v:
+            x[: cu[0]], x[cu[-1] :] = torch.nan, torch.nan
     rows = warploom.ring_positions(length, group=group, zigzag=zigzag)
-    inputs = leaves(q[:, rows], k[:, rows], v[:, rows], *[sink] * sinks)
+    own = ..., rows, slice(None), slice(None)
+    inputs = leaves(q[own], k[own], v[own], *[sink] * sinks)
     with warploom.emulate(arch) if arch else nullcontext() as device:
-        own_sink = inputs[3] if sinks else None
-        out, lse = warploom.ring_attention(
-            *inputs[:3], group=group, zigzag=zigzag, learnable_sink=own_sink, return_lse=True, **options
-        )
-        gradients = torch.autograd.grad((out, lse), inputs, (d_out[:, rows], d_lse[..., rows].to(lse.dtype)))
-    assert arch is None or sum(each.mma_flops > 0 for each in device.launches) == 2 * dist.get_world_size()
+        given = {"learnable_sink": inputs[3] if sinks else None, "cu_seqlens": cu, **options}
+        out, lse = warploom.ring_attention(*inputs[:3], group=group, zigzag=zigzag, return_lse=True, **given)
+        gradients = torch.autograd.grad((out, lse), inputs, (d_out[own], d_lse[..., rows].to(lse.dtype)))
+    if arch and "window_size" not in options:
+        assert sum(each.mma_flops > 0 for each in device.launches) == 2 * dist.get_world_size()
+    assert arch is None or any(each.mma_flops for each in device.launches)
 
-    options["learnable_sink"] = sink if sinks else None
+    options |= {"learnable_sink": sink if sinks else None, "cu_seqlens_q": cu, "cu_seqlens_k": cu}
     whole, whole_lse = oracle.attention(q, k, v, **options)
     expected = oracle.gradients(q, k, v, d_out, d_lse, **options)
     assert out.dtype == dtype
-    assert_within(OUT_BUDGET if arch else 1e-12, [out, lse], [whole[:, rows], whole_lse[..., rows]])
-    assert_within(GRADIENT_BUDGET if arch else 1e-12, gradients[:3], [x[:, rows] for x in expected[:3]])
+    assert torch.equal(lse.isneginf(), whole_lse[..., rows].isneginf())
+    lse, whole_lse = (x.masked_fill(x.isneginf(), 0) for x in (lse, whole_lse))
+    assert_within(OUT_BUDGET if arch else 1e-12, [out, lse], [whole[own], whole_lse[..., rows]])
+    assert_within(GRADIENT_BUDGET if arch else 1e-12, gradients[:3], [x[own] for x in expected[:3]])
     if sinks:
         dist.all_reduce(gradients[3], group=group)
         assert_within(1e-12, gradients[3:], expected[3:])
+
+
+def check_a_window_shortens_the_way():
+    """Without zigzag, a window within one rank's rows needs only the previous rank's keys."""
+    tags, pass_on = [], ring._Ring.pass_on
+    (x,) = leaves(*normal((1, 16, 1, 8)))
+    with mock.patch.object(ring._Ring, "pass_on", lambda *given: tags.append(given[2]) or pass_on(*given)):
+        warploom.ring_attention(x, x, x, window_size=(16, 0), zigzag=False).sum().backward()
+    assert sorted(tags) == [ring._KEYS_TAG] * 2 + [ring._GRADIENTS_TAG] * 2
 
 
 def check_schedule(size):
@@ -90,6 +105,12 @@ def check_errors(rank):
         warploom.ring_attention(x[:, :6], x, x, causal=True)
     with pytest.raises(ValueError, match="length is 7"):
         warploom.ring_positions(7)
+    with pytest.raises(ValueError, match="zigzag needs an even number"):
+        warploom.ring_attention(x[0], x[0], x[0], cu_seqlens=ints(0, 7))
+    with pytest.raises(ValueError, match="or packed with cu_seqlens"):
+        warploom.ring_attention(x, x, x, cu_seqlens=ints(0, 7))
+    with pytest.raises(TypeError, match=r"cu_seqlens must be torch\.int32"):
+        warploom.ring_attention(x[0], x[0], x[0], cu_seqlens=torch.tensor([0, 7]))
     with pytest.raises(TypeError, match="group must be"):
         warploom.ring_attention(x, x, x, group=[0, 1])
     with (
@@ -110,6 +131,14 @@ def check_transforms():
     expected = [oracle.gradients(q, x, v, torch.ones_like(q), causal=True)[1][:, rows] for x in (k, -k)]
     own = k[:, rows]
     assert_within(1e-12, torch.vmap(torch.func.grad(loss))(torch.stack([own, -own])), expected)
+
+    def packed_loss(k):
+        return warploom.ring_attention(q[0, rows], k, v[0, rows], window_size=(3, 1), cu_seqlens=cu).sum()
+
+    cu = ints(0, 3, q.shape[1])
+    options = {"window_size": (3, 1), "cu_seqlens_q": cu, "cu_seqlens_k": cu}
+    packed = [oracle.gradients(q[0], x[0], v[0], torch.ones_like(q[0]), **options)[1][rows] for x in (k, -k)]
+    assert_within(1e-12, torch.vmap(torch.func.grad(packed_loss))(torch.cat([own, -own])), packed)
     for disguise in DISGUISES["async"], DISGUISES["negated"]:
         assert_within(1e-12, [loss(disguise(own))], [loss(own)])
     (leaf,) = leaves(own)
@@ -150,15 +179,21 @@ def main(file, rank, size, arch=None):
         for zigzag in False, True:
             compare(causal=causal, zigzag=zigzag)
             compare(causal=causal, zigzag=zigzag, sinks=True, softcap=3.0, softmax_scale=0.7)
+            for window in (-1, -1), (5, 3), (30, 0), (-1, 13), (17, -1):
+                for cu in None, ints(0, 5, 5, 24, 24 * size), ints(2, 11, 24 * size - 7):
+                    compare(causal=causal, zigzag=zigzag, window_size=window, cu=cu, sinks=not causal)
     # Groups whose ranks are not the world's. With two processes, each is a ring of one.
     groups = [dist.new_group(range(first, size, 2)) for first in (0, 1)]
     compare(groups[rank % 2], causal=True, sinks=True)
     check_schedule(size)
+    check_a_window_shortens_the_way()
     check_errors(rank)
     check_transforms()
     check_dtensors()
     if arch:
         compare(arch=arch, causal=True)
+        compare(arch=arch, causal=True, window_size=(15, 0))
+        compare(arch=arch, causal=True, window_size=(30, 0), cu=ints(0, 5, 24 * size - 3))
     dist.barrier()
     dist.destroy_process_group()
     print("agreed")

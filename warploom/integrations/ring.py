@@ -1,7 +1,4 @@
-"""Context parallelism: each rank keeps its queries, and the keys go round a ring (Liu et al., 2023).
-
-The zigzag order that balances a causal mask is from Zilin Zhu's ring-flash-attention.
-"""
+"""Context parallelism: each rank keeps its queries, and the keys go round a ring (Liu et al., 2023)."""
 
 import os
 from collections.abc import Iterator
@@ -11,14 +8,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from warploom.core.arguments import Scale, make_problem
-from warploom.core.checks import check_count, check_flag, check_local
+from warploom.core.arguments import NO_WINDOW, Scale, Window, make_problem
+from warploom.core.checks import (
+    check_count,
+    check_flag,
+    check_indices,
+    check_length_values,
+    check_local,
+    checks_values,
+)
 from warploom.core.conditions import is_traced
+from warploom.core.problem import Lengths
 from warploom.core.transforms import FirstOrder, Results, map_by_heads
+from warploom.integrations.ring_plan import Block, Plan, hops, positions
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
 from warploom.reference.merge import merge_attention
 
-_ALL = slice(None)
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
 
 
@@ -36,28 +41,53 @@ def ring_attention(
     deterministic: bool = False,
     return_lse: bool = False,
     sm_margin: int = 0,
+    window_size: Window = NO_WINDOW,
+    cu_seqlens: Tensor | None = None,
 ) -> Any:
     """Attention over a sequence that is shared among the ranks of `group`. Every rank must call it.
 
-    q, k and v are this rank's rows, (batch, length, heads, dim), with the same shapes on every rank. A causal
-    mask needs them to be the rows that `ring_positions` names. Returns these rows' `out`, or `(out, lse)`.
+    q, k and v are this rank's rows, (batch, length, heads, dim), with the same shapes on every rank. Any mask
+    needs them to be the rows that `ring_positions` names. Returns these rows' `out`, or `(out, lse)`.
+    With `cu_seqlens` they are (tokens, heads, dim). It holds the offsets of the sequences that are packed
+    into all ranks' tokens, and is the same on every rank.
     """
     check_local("q", q)
+    own_offsets = None
+    if cu_seqlens is not None:
+        check_indices("cu_seqlens", cu_seqlens, q, "q")
+        if not len(cu_seqlens):
+            raise ValueError("cu_seqlens is empty: it needs one entry more than the batch")
+        own_offsets = cu_seqlens.new_zeros(1)  # the real ones reach past this rank's rows
+    if q.ndim != (4 if cu_seqlens is None else 3):
+        raise ValueError(
+            f"q must be (batch, length, heads, dim), or packed with cu_seqlens, not {tuple(q.shape)}"
+        )
     problem = make_problem(
-        q, k, v, softmax_scale=softmax_scale, softcap=softcap, causal=causal, learnable_sink=learnable_sink
+        *(q, k, v, own_offsets, own_offsets),
+        softmax_scale=softmax_scale,
+        softcap=softcap,
+        causal=causal,
+        window_size=window_size,
+        learnable_sink=learnable_sink,
     )
     q, k, v = problem.q, problem.k, problem.v  # autocast may have cast them
     scale = problem.scale if problem.traced_scale is None else problem.traced_scale.item()
     options = {"softmax_scale": scale, "softcap": softcap, "sm_margin": check_count("sm_margin", sm_margin)}
     if problem.fp8:
         raise TypeError(f"k is {k.dtype}, and ring_attention does not take FP8")
-    ring = _Ring.of(group, causal, check_flag("zigzag", zigzag))
+    rows, (rank, size) = q.shape[-3], _place_in(group)
+    plan = Plan(size, rows, check_flag("zigzag", zigzag), problem.left, problem.right)
+    if cu_seqlens is not None and checks_values(q):
+        check_length_values("all ranks", "", Lengths(cu_seqlens), len(cu_seqlens) - 1, size * rows)
+    offsets = None if cu_seqlens is None else cu_seqlens.long().cummax(0).values
+    ring = _Ring(group, rank, plan, offsets)
     if os.environ.get("WARPLOOM_CHECK_LENGTHS") == "1":
         ring.check_agreement(q, k, v)
-    if causal and q.shape[1] != k.shape[1]:
-        raise ValueError(f"q has {q.shape[1]} rows and k has {k.shape[1]}: a causal ring needs them equal")
-    if causal and zigzag and ring.size > 1 and q.shape[1] % 2:
-        raise ValueError(f"q has {q.shape[1]} rows, and zigzag needs an even number on each rank")
+    if problem.has_mask or offsets is not None:
+        if rows != k.shape[-3]:
+            raise ValueError(f"q has {rows} rows and k has {k.shape[-3]}: a masked ring needs them equal")
+        if zigzag and size > 1 and rows % 2:
+            raise ValueError(f"q has {rows} rows, and zigzag needs an even number on each rank")
     deterministic, return_lse = (
         check_flag("deterministic", deterministic),
         check_flag("return_lse", return_lse),
@@ -72,20 +102,20 @@ def ring_positions(length: int, *, group: "dist.ProcessGroup | None" = None, zig
     With `zigzag`, rank r of n has pieces r and 2n - 1 - r of 2n. Without, it has piece r of n.
     """
     length = check_count("length", length)
-    ring = _Ring.of(group, True, check_flag("zigzag", zigzag))
-    count = 2 * ring.size if zigzag and ring.size > 1 else ring.size
+    rank, size = _place_in(group)
+    count = 2 * size if check_flag("zigzag", zigzag) and size > 1 else size
     if length % count:
-        raise ValueError(f"length is {length}, and {ring.size} ranks need a multiple of {count}")
-    pieces = torch.arange(length).view(count, length // count)
-    return pieces[[ring.rank] if count == ring.size else [ring.rank, count - 1 - ring.rank]].flatten()
+        raise ValueError(f"length is {length}, and {size} ranks need a multiple of {count}")
+    return positions(Plan(size, length // size, zigzag).pieces(rank), "cpu")
 
 
-class _Block(NamedTuple):
-    """The part of one step's scores that the mask leaves."""
-
-    queries: slice = _ALL
-    keys: slice = _ALL
-    causal: bool = False
+def _place_in(group: "dist.ProcessGroup | None") -> tuple[int, int]:
+    """This rank, and the size of the ring."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("a ring needs a process group: call torch.distributed.init_process_group first")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup that holds this rank, or None, not {group!r}")
+    return dist.get_rank(group), dist.get_world_size(group)
 
 
 class _Transfer(NamedTuple):
@@ -102,24 +132,15 @@ class _Transfer(NamedTuple):
 class _Ring(NamedTuple):
     group: "dist.ProcessGroup | None"
     rank: int
-    size: int
-    causal: bool
-    zigzag: bool
-
-    @classmethod
-    def of(cls, group: "dist.ProcessGroup | None", causal: bool, zigzag: bool) -> "_Ring":
-        if not (dist.is_available() and dist.is_initialized()):
-            raise RuntimeError(
-                "a ring needs a process group: call torch.distributed.init_process_group first"
-            )
-        if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"group must be a ProcessGroup that holds this rank, or None, not {group!r}")
-        return cls(group, dist.get_rank(group), dist.get_world_size(group), causal, zigzag)
+    plan: Plan
+    offsets: Tensor | None  # of the packed sequences, over all ranks' rows
+    stride: int = 1  # the next rank is so many on
 
     def check_agreement(self, *operands: Tensor) -> None:
         """The opt-in check. It waits for every rank."""
-        calls: list[Any] = [None] * self.size
-        own = [(*x.shape, x.dtype) for x in operands], f"causal={self.causal}, zigzag={self.zigzag}"
+        calls: list[Any] = [None] * self.plan.size
+        offsets = None if self.offsets is None else self.offsets.tolist()
+        own = [(*x.shape, x.dtype) for x in operands], self.plan, f"cu_seqlens={offsets}"
         dist.all_gather_object(calls, own, self.group)
         for rank, call in enumerate(calls):
             if call != calls[0]:
@@ -131,30 +152,29 @@ class _Ring(NamedTuple):
         sent = [_plain_copy(x) if is_traced(x) else x.contiguous() for x in tensors]
         received = [torch.empty_like(x) for x in sent]
         operations = [
-            dist.P2POp(operation, x, group=self.group, tag=tag + index, group_peer=peer % self.size)
+            dist.P2POp(operation, x, group=self.group, tag=tag + index, group_peer=peer % self.plan.size)
             for index, pair in enumerate(zip(sent, received, strict=True))
             for operation, x, peer in (
-                (dist.isend, pair[0], self.rank + 1),
-                (dist.irecv, pair[1], self.rank - 1),
+                (dist.isend, pair[0], self.rank + self.stride),
+                (dist.irecv, pair[1], self.rank - self.stride),
             )
         ]
         return _Transfer(sent, received, dist.batch_isend_irecv(operations))
 
-    def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[_Block | None, Tensor, Tensor]]:
+    def visit(self, k: Tensor, v: Tensor) -> Iterator[tuple[Block | None, Tensor, Tensor]]:
         """Each rank's keys, this rank's first. The next ones travel while the caller computes."""
-        for step in range(self.size):
-            transfer = self.pass_on([k, v], _KEYS_TAG) if step + 1 < self.size else None
-            yield self._block((self.rank - step) % self.size, k.shape[1] // 2), k, v
+        last = hops(self.plan)
+        for step in range(last + 1):
+            transfer = self.pass_on([k, v], _KEYS_TAG) if step < last else None
+            block = self.plan.block(self.rank, (self.rank - step) % self.plan.size, self.offsets, k.device)
+            yield block, k, v
             if transfer:
                 k, v = transfer.wait()
 
-    def _block(self, source: int, half: int) -> _Block | None:
-        if not self.causal or source == self.rank:
-            return _Block(causal=self.causal)
-        if not self.zigzag:
-            return _Block() if source < self.rank else None
-        # An earlier rank's two pieces enclose this rank's, and a later rank's lie between them.
-        return _Block(keys=slice(half)) if source < self.rank else _Block(queries=slice(half, None))
+
+def _at(rows: slice) -> tuple[Any, ...]:
+    """The index of some rows, in a dense or a packed tensor."""
+    return ..., rows, slice(None), slice(None)
 
 
 def _plain_copy(x: Tensor) -> Tensor:
@@ -178,16 +198,21 @@ class _RingAttention(FirstOrder):
         v: Tensor,
         sink: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
+        def attend(block: Block, k: Tensor, v: Tensor, sink: Tensor | None = None) -> tuple[Tensor, ...]:
+            rows, keys = _at(block.queries), _at(block.keys)
+            given = {"learnable_sink": sink, **block.options, **options}
+            return flash_attn_forward(q[rows], k[keys], v[keys], **given)
+
         steps = ring.visit(k, v)
-        next(steps)
-        out, lse = flash_attn_forward(q, k, v, causal=ring.causal, learnable_sink=sink, **options)
+        own = next(steps)[0]
+        assert own is not None
+        out, lse = attend(own, k, v, sink)
         out = _widened(out)
         for block, their_k, their_v in steps:
             if block:
-                rows, keys, _ = block
-                part, part_lse = flash_attn_forward(q[:, rows], their_k[:, keys], their_v[:, keys], **options)
-                out[:, rows], lse[..., rows] = merge_attention(
-                    [out[:, rows], part], [lse[..., rows], part_lse]
+                rows, (part, part_lse) = block.queries, attend(block, their_k, their_v)
+                out[_at(rows)], lse[..., rows] = merge_attention(
+                    [out[_at(rows)], part], [lse[..., rows], part_lse]
                 )
         return out.to(q.dtype), lse
 
@@ -225,27 +250,26 @@ class _RingGradients(FirstOrder):
     def forward(ring: _Ring, options: dict[str, Any], *tensors: Any) -> tuple[Tensor, ...]:
         q, k, v, sink, out, lse, d_out, d_lse = tensors
 
-        def gradients(block: _Block, k: Tensor, v: Tensor, sink: Tensor | None = None) -> tuple[Tensor, ...]:
-            rows, keys, causal = block
-            operands = d_out[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[..., rows]
-            upstream = None if d_lse is None else d_lse[..., rows]
-            return flash_attn_backward(
-                *operands, d_lse=upstream, causal=causal, learnable_sink=sink, **options
-            )
+        def gradients(block: Block, k: Tensor, v: Tensor, sink: Tensor | None = None) -> tuple[Tensor, ...]:
+            rows, keys = _at(block.queries), _at(block.keys)
+            own_lse, own_d_lse = lse[..., block.queries], None if d_lse is None else d_lse[..., block.queries]
+            given = {"d_lse": own_d_lse, "learnable_sink": sink, **block.options, **options}
+            return flash_attn_backward(d_out[rows], q[rows], k[keys], v[keys], out[rows], own_lse, **given)
 
-        steps = ring.visit(k, v)
-        next(steps)
-        own = gradients(_Block(causal=ring.causal), k, v, sink)
+        steps, last = ring.visit(k, v), hops(ring.plan)
+        first = next(steps)[0]
+        assert first is not None
+        own = gradients(first, k, v, sink)
         dq, dk, dv = map(_widened, own[:3])
-        # The sums for dK and dV follow their keys round the ring, one step behind.
-        transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG) if ring.size > 1 else _Transfer([], [dk, dv], [])
-        for block, their_k, their_v in steps:
+        # The sums for dK and dV follow their keys round the ring, one step behind, and then go home.
+        transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG) if last else _Transfer([], [dk, dv], [])
+        for step, (block, their_k, their_v) in enumerate(steps, 1):
             shares = gradients(block, their_k, their_v) if block else ()
             dk, dv = transfer.wait()
             if block:
-                dq[:, block.queries] += shares[0]
-                dk[:, block.keys] += shares[1]
-                dv[:, block.keys] += shares[2]
-            transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG)
+                dq[_at(block.queries)] += shares[0]
+                dk[_at(block.keys)] += shares[1]
+                dv[_at(block.keys)] += shares[2]
+            transfer = ring._replace(stride=1 if step < last else -last).pass_on([dk, dv], _GRADIENTS_TAG)
         dk, dv = transfer.wait()
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), *own[3:]
