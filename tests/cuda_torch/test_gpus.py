@@ -77,7 +77,7 @@ def test_the_provider_takes_only_what_the_kernels_can_do(device, dropout):
             dq, _, _ = torch.autograd.grad(out, leaves, case.d_out.to(device).transpose(1, 2))
     finally:
         torch.nn.attention.restore_flash_attention_impl()
-    is_ours = (device, dropout) == ("cuda:0", 0.0)
+    is_ours = device == "cuda:0"
     assert (bool(mock_launches.log), mock_torch.fused_calls) == (is_ours, [] if is_ours else BOTH)
     assert sum("torch's own flash attention" in str(each.message) for each in caught) == (not is_ours)
     assert (oracle.relative_error(dq.transpose(1, 2), case.expected().dq) < 0.006) == (not dropout)

@@ -193,5 +193,3 @@ def test_the_flash_op_of_sdpa_reaches_the_kernels(provided):
     assert_within(
         GRADIENT_BUDGET, [x.transpose(1, 2) for x in gradients], oracle.gradients(q, k, v, d_out, causal=True)
     )
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        aten._scaled_dot_product_flash_attention(*operands, 0.1)

@@ -1,5 +1,7 @@
 """warploom behind torch's own flash attention ops: `torch.nn.attention.activate_flash_attention_impl`."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,13 +9,15 @@ from typing import Any
 import torch
 import torch.nn.attention
 from torch import Tensor
+from torch.nn.attention import _registry
 
+from warploom.integrations import dropout
 from warploom.interface import notices
-from warploom.interface.passes import flash_attn_backward, flash_attn_forward
+from warploom.interface.launch import Buffers
 from warploom.interface.targets import target_of
 
 NAME = "warploom"
-_TENSORS = "grad_out", "query", "key", "value", "out", "logsumexp"
+_PEERS = "FA3", "FA4"  # torch's own providers
 
 
 class Override:
@@ -36,23 +40,41 @@ class Override:
         self._library._destroy()
 
 
+class _Lasting(Override):
+    """Comes back if "FA3" or "FA4" is activated over it, as torchtitan does when it builds a layer."""
+
+    def remove(self) -> None:
+        super().remove()
+        # torch removes a provider in the same way to restore its own, so only the stack tells the two apart.
+        activate = torch.nn.attention.activate_flash_attention_impl.__code__
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is activate)
+        name = next((frame.f_locals.get("impl") for frame in frames), None)
+        theirs = _registry._FLASH_ATTENTION_IMPLS.get(str(name))
+        if name in _PEERS and theirs is not None and theirs is not _Lasting:
+            torch.nn.attention.register_flash_attention_impl(name, register_fn=partial(_return, name, theirs))
+
+
+def _return(name: str, theirs: Callable[..., Any]) -> Override:
+    torch.nn.attention.register_flash_attention_impl(name, register_fn=theirs)
+    notices.warn_once(
+        f'warploom stays active under the name "{name}". For the real one, first call '
+        "torch.nn.attention.restore_flash_attention_impl()",
+        name,
+    )
+    return _Lasting()
+
+
 def _call(
     schema: Any, ours: Callable[..., Any], earlier: Any, keys: Any, *arguments: Any, **keywords: Any
 ) -> Any:
     """The dispatcher leaves out trailing defaults, and the schemas grow between releases."""
     given = {each.name: each.default_value for each in schema.arguments}
     given |= dict(zip(given, arguments, strict=False)) | keywords
-    target = target_of(given["query"])
-    lacking = next((name for name in ("dropout_p", "return_debug_mask") if given.get(name)), None)
-    if earlier is not None and (lacking or target is None):
-        reason = f"the kernels have no {lacking}" if target else notices.no_kernels(given["query"])
-        notices.fall_back(reason, target, "torch's own flash attention")
+    if earlier is not None and target_of(given["query"]) is None:
+        notices.fall_back(notices.no_kernels(given["query"]), None, "torch's own flash attention")
         return earlier.call_boxed(keys, *arguments, **keywords)
-    if lacking:
-        raise NotImplementedError(f"warploom's flash attention provider does not have {lacking}")
-    tensors = [given[name] for name in _TENSORS if name in given]
     with torch.no_grad():  # torch has its own formula for these ops
-        return ours(*tensors, options=_options(given))
+        return ours(given)
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
@@ -70,53 +92,44 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _placeholders(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The state of a dropout that there is not, and its mask."""
-    return q.new_zeros(2, dtype=torch.uint64), q.new_zeros((), dtype=torch.uint64), q.new_empty(0)
-
-
-def _forward(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> tuple[Tensor, ...]:
+def _forward(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    q, k, v = given["query"], given["key"], given["value"]
     # Compiled graphs expect the strides of torch's own kernel.
-    return *flash_attn_forward(query, key, value, out=torch.empty_like(query), **options), *_placeholders(
-        query
+    buffer = given["out"] if "out" in given else torch.empty_like(q)
+    out, lse, problem = dropout.forward(q, k, v, given["dropout_p"], out=buffer, **_options(given))
+    longest = given.get("max_q"), given.get("max_k")
+    weights = dropout.signed_weights(problem, *longest) if given["return_debug_mask"] else q.new_empty(0)
+    return out, lse, dropout.seed_of(problem).view(torch.uint64), q.new_zeros((), dtype=torch.uint64), weights
+
+
+def _forward_into(given: dict[str, Any]) -> Tensor:
+    if given["dropout_p"]:
+        raise ValueError("dropout_p must be 0 with out=, since this op returns no seed for a backward")
+    return _forward(given)[1]
+
+
+def _backward(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    operands = given["query"], given["key"], given["value"]
+    seed = given["rng_state"].view(torch.int64) if given["dropout_p"] else None
+    results, buffers = (given["out"], given["logsumexp"]), Buffers(*map(torch.empty_like, operands))
+    return dropout.backward(
+        given["grad_out"], *operands, *results, buffers, given["dropout_p"], seed, **_options(given)
     )
 
 
-def _forward_into(query: Tensor, key: Tensor, value: Tensor, out: Tensor, options: dict[str, Any]) -> Tensor:
-    return flash_attn_forward(query, key, value, out=out, **options)[1]
+def _rows_first(given: dict[str, Any]) -> dict[str, Any]:
+    names = "grad_out", "query", "key", "value", "out"
+    return given | {name: given[name].transpose(1, 2) for name in names if name in given}
 
 
-def _backward(
-    grad_out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    logsumexp: Tensor,
-    options: dict[str, Any],
-) -> tuple[Tensor, ...]:
-    dq, dk, dv = map(torch.empty_like, (query, key, value))
-    return flash_attn_backward(grad_out, query, key, value, out, logsumexp, dq=dq, dk=dk, dv=dv, **options)
+def _sdpa_forward(given: dict[str, Any]) -> tuple[Any, ...]:
+    out, lse, *rest = _forward(_rows_first(given))
+    return out.transpose(1, 2), lse, None, None, given["query"].shape[2], given["key"].shape[2], *rest
 
 
-def _sdpa_forward(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> tuple[Any, ...]:
-    out, lse, *placeholders = _forward(
-        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options
-    )
-    return out.transpose(1, 2), lse, None, None, query.shape[2], key.shape[2], *placeholders
-
-
-def _sdpa_backward(
-    grad_out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    logsumexp: Tensor,
-    options: dict[str, Any],
-) -> tuple[Tensor, ...]:
-    d_out, q, k, v, out = (x.transpose(1, 2) for x in (grad_out, query, key, value, out))
-    return tuple(x.transpose(1, 2) for x in _backward(d_out, q, k, v, out, logsumexp, options))
+def _sdpa_backward(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    gradients = _backward(_rows_first(given) | {"rng_state": given["philox_seed"]})
+    return tuple(x.transpose(1, 2) for x in gradients)
 
 
 _OPS: dict[str, Callable[..., Any]] = {
@@ -130,4 +143,10 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 def register() -> None:
     """Make the name known. Nothing changes until the user activates it."""
-    torch.nn.attention.register_flash_attention_impl(NAME, register_fn=Override)
+    torch.nn.attention.register_flash_attention_impl(NAME, register_fn=_Lasting)
+
+
+def stand_in_for(name: str) -> None:
+    """torch's provider of this name, if it has one, would call compiled code that warploom has replaced."""
+    if name in _PEERS:
+        torch.nn.attention.register_flash_attention_impl(name, register_fn=_Lasting)
