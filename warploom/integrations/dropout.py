@@ -9,7 +9,7 @@ from torch import Tensor
 from warploom.core.arguments import check_upstream, problem_for
 from warploom.core.buffers import check_apart, check_buffer
 from warploom.core.checks import check_count, check_flag, check_like
-from warploom.core.conditions import is_traced
+from warploom.core.conditions import is_traced, without_autocast
 from warploom.core.dropout import check_dropout, with_dropout
 from warploom.core.layouts import deliver
 from warploom.core.problem import Dropout, Problem
@@ -17,7 +17,6 @@ from warploom.core.sequences import locate
 from warploom.interface import dispatch, execute, launch, ops
 from warploom.interface.attention import attend
 from warploom.interface.passes import flash_attn_backward
-from warploom.reference.attention.passes import without_autocast
 from warploom.reference.attention.schedule import Group
 from warploom.reference.attention.tiles import QueryBlocks
 
