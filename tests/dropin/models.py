@@ -10,7 +10,7 @@ warploom.register_with_transformers()
 
 LOGIT_BUDGET = 5e-5
 DOCUMENTS = (7, 1, 12), (11, 4, 5)
-_SIZES = {
+SIZES = {
     "vocab_size": 64,
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -44,7 +44,7 @@ FAMILIES = {
 
 def tiny(family, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**_SIZES, **FAMILIES[family], **changes})
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES[family], **changes})
     return AutoModelForCausalLM.from_config(config, attn_implementation="warploom").eval()
 
 
@@ -73,7 +73,9 @@ def left_padded(length=20):
 
 def same_as_eager(model, mask=None, **inputs):
     ids = tokens(2, 20)
-    ours, eager = (using(name, model)(ids, mask, **inputs).logits for name in ("warploom", "eager"))
+    ours, eager = (
+        using(name, model)(ids, attention_mask=mask, **inputs).logits for name in ("warploom", "eager")
+    )
     rows = slice(None) if mask is None or mask.ndim == 4 else mask.bool()
     assert_logits(ours[rows], eager[rows])
 

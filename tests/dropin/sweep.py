@@ -11,8 +11,10 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.dropin.models import tokens
+from warploom.integrations.transformers.recorder import recording
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+REFUSES_LEFT_PADDING = {"minimax_m3_vl_text"}
 LENGTH, MOST_WEIGHTS = 20, 20_000_000
 # The first pattern that matches a field's whole name gives its value. Windows and top-k lists are shorter
 # than the input, so that a model whose attention ignored them would be wrong.
@@ -110,15 +112,13 @@ def _shrunk(config_class):
     return sizes | CHANGES.get(config_class.model_type, {})
 
 
-def build(family, implementation):
+def build(family, implementation, dtype=torch.float32):
     sizes = _shrunk(CONFIG_MAPPING[family])
 
     def make():
         torch.manual_seed(0)
         config = CONFIG_MAPPING[family](**copy.deepcopy(sizes))
-        return AutoModelForCausalLM.from_config(
-            config, attn_implementation=implementation, dtype=torch.float32
-        )
+        return AutoModelForCausalLM.from_config(config, attn_implementation=implementation, dtype=dtype)
 
     if implementation == "eager":
         with torch.device("meta"):
@@ -157,3 +157,16 @@ CALLS = {
     "decoding": lambda model: _decoding(model, _mask()),
     "decoding, padded": lambda model: _decoding(model, _mask(left=6)),
 }
+
+
+def routes(family):
+    """The records of a bf16 model's calls: in training, and in `generate`."""
+    model = build(family, "warploom", torch.bfloat16)
+    with recording() as training:
+        for mask in None, _mask(left=6), _mask(right=6):
+            if mask is None or mask[1, 0] or family not in REFUSES_LEFT_PADDING:
+                _forward(model.train(), mask)
+    with recording() as generating:
+        for mask in [_mask()] if family in REFUSES_LEFT_PADDING else [_mask(), _mask(left=6)]:
+            _decoding(model.eval(), mask)
+    return training.records, generating.records

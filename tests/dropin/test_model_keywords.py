@@ -125,9 +125,9 @@ def test_deterministic_reaches_the_kernels(monkeypatch):
 
     def record(*operands, **options):
         given.append(options["deterministic"])
-        return warploom.flash_attn_varlen_func(*operands, **options)
+        return warploom.flash_attn_func(*operands, **options)
 
-    monkeypatch.setattr("warploom.integrations.transformers.attention.flash_attn_varlen_func", record)
+    monkeypatch.setattr("warploom.integrations.transformers.backend.flash_attn_func", record)
     attend(deterministic=True)
     assert given == [True]
 

@@ -15,6 +15,7 @@ from tests.dropin.inputs import normal
 from tests.dropin.models import DOCUMENTS, assert_logits, left_padded, positions_of, tiny, tokens, using
 from warploom.integrations.transformers.attention import attention
 from warploom.integrations.transformers.mask_tensor import MaskTensor
+from warploom.integrations.transformers.recorder import recording
 from warploom.interface import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:warploom takes")
@@ -203,13 +204,13 @@ def test_positions_warn_once_where_eager_attention_reads_them_otherwise(
     assert sum("position_ids return" in str(each.message) for each in recwarn) == differs
 
 
-def test_reading_the_matrix_warns_and_leaves_the_band_in_force(monkeypatch):
-    monkeypatch.setattr(notices, "_warned", set())
+def test_reading_the_matrix_warns_and_leaves_the_band_in_force():
     mask, _ = masks()
     with pytest.warns(RuntimeWarning, match="reads its mask as a matrix"):
         mask.sum()
-    attention(torch.nn.Module(), Q, K, V, mask)
-    assert len(notices._warned) == 1
+    with recording() as recorder:
+        attention(torch.nn.Module(), Q, K, V, mask, _backend=recorder)
+    assert [each.problem.extras for each in recorder.records] == [None]
 
 
 @pytest.mark.parametrize("kept", [0, 1, 7])
@@ -228,6 +229,7 @@ def test_gemma4_keeps_the_last_rows_of_its_mask(case, kept, monkeypatch):
     assert_logits(ours, eager[:, -ours.shape[1] :])
 
 
+@pytest.mark.wide
 @torch.no_grad()
 def test_gemma4s_sliced_mask_reaches_the_kernels():
     sizes = {"head_dim": 64, "global_head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from tests.dropin import sweep
+from warploom.integrations.transformers.recorder import recording
 
-pytestmark = pytest.mark.filterwarnings("ignore:warploom takes", "error:warploom does not know")
+pytestmark = pytest.mark.filterwarnings(
+    "error:warploom takes", "ignore:the model reads its mask", "error:warploom does not know"
+)
 
 # Any type that is not named here must build, and run every call under eager attention.
 UNBUILT = {
@@ -21,6 +24,14 @@ REFUSED_CALLS = {
     ("minimax_m3_vl_text", "padded on the left"): "block_indices",
     ("minimax_m3_vl_text", "decoding, padded"): "block_indices",
 }
+# These never call an attention implementation. docs/transformers.md lists them, and those that follow.
+OWN_ATTENTION = {
+    *("big_bird", "bloom", "cpmant", "gpt_neox_japanese", "megatron-bert", "mpt", "mvp", "openai-gpt"),
+    *("prophetnet", "reformer", "rembert", "roformer", "trocr", "xglm", "xlm", "xlnet"),
+}
+NO_ATTENTION = {"falcon_mamba", "mamba", "mamba2", "rwkv", "xlstm"}
+OFF_THE_KERNELS = {"inkling2_text": "float32", "inkling2_loop_text": "float32"}
+CALLERS = sorted(set(sweep.TYPES) - UNBUILT.keys() - REFUSED_AT_LOADING - OWN_ATTENTION - NO_ATTENTION)
 # One for each way in which a model has gone wrong. The others are wide.
 QUICK = {"bloom", "deepseek_v4", "gemma4_text", "inkling2_text", "minimax_m3_vl_text", "recurrent_gemma"}
 
@@ -50,5 +61,19 @@ def test_a_model_matches_eager_attention_or_is_refused(family):
             with pytest.raises(NotImplementedError, match=cause):
                 call(ours)
             continue
-        actual, expected = call(ours), call(eager)
+        with recording() as recorder:
+            actual = call(ours)
+        assert bool(recorder.records) == (family in CALLERS)
+        expected = call(eager)
         assert (actual - expected).norm() < 1e-4 * expected.norm(), name
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=() if each in QUICK else pytest.mark.wide) for each in CALLERS]
+)
+def test_every_call_in_bf16_goes_to_a_kernel(family):
+    for records in sweep.routes(family):
+        reasons = {each.reason for each in records} - {None}
+        assert records
+        assert bool(reasons) == (family in OFF_THE_KERNELS)
+        assert all(OFF_THE_KERNELS[family] in reason for reason in reasons)

@@ -141,10 +141,9 @@ def test_explicit_lengths_part_documents_that_the_positions_do_not(padding):
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("case", ["holes in a window", "a matrix"])
 @torch.no_grad()
-def test_other_masks_warn_and_are_right(family, case):
+def test_other_masks_are_right(family, case):
     hidden = (tokens(2, 1, 20, 20) > 32) & ~torch.eye(20, dtype=torch.bool)
-    with pytest.warns(RuntimeWarning, match="mask is not a band"):
-        models.same_as_eager(tiny(family), hidden * -1e9 if case == "a matrix" else HOLES)
+    models.same_as_eager(tiny(family), hidden * -1e9 if case == "a matrix" else HOLES)
 
 
 @pytest.mark.parametrize("overlay", ["and_mask_function", "or_mask_function"])
@@ -156,9 +155,9 @@ def test_an_overlay_is_never_dropped(overlay):
     assert torch.equal(mask("warploom"), mask("eager"))
 
 
-def test_the_emulator_refuses_a_matrix(arch):
-    with warploom.emulate(arch), pytest.raises(NotImplementedError, match="mask is not a band"):
-        tiny("llama")(tokens(1, 4), torch.zeros(1, 1, 4, 4))
+def test_the_emulator_refuses_to_return_the_weights(arch):
+    with warploom.emulate(arch), pytest.raises(NotImplementedError, match="output_attentions"):
+        tiny("llama")(tokens(1, 4), output_attentions=True)
 
 
 @torch.no_grad()
@@ -196,8 +195,7 @@ def test_encoders_and_cross_attention(family):
         result = model(input_ids=tokens(2, 20), attention_mask=mask, **decoder).last_hidden_state
         return result if decoder else result[mask.bool()]
 
-    with pytest.warns(RuntimeWarning, match="position_bias") if family == "t5" else nullcontext():
-        assert_logits(states("warploom"), states("eager"))
+    assert_logits(states("warploom"), states("eager"))
 
 
 @torch.no_grad()

@@ -10,8 +10,10 @@ def register_with_transformers() -> None:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ImportError as error:
         raise ImportError("this needs transformers 5: install warploom's `transformers` extra") from error
+    from warploom.integrations.transformers import hooks
     from warploom.integrations.transformers.attention import attention
     from warploom.integrations.transformers.masks import make_mask
 
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, make_mask)
+    hooks.install()

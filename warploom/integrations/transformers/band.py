@@ -2,16 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warploom.core.checks import FLOATS
-from warploom.integrations.transformers.notices import announce
+from warploom.integrations.transformers.notices import warn
 
 _OPERATORS = """add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv neg abs
     eq ne lt le gt ge setitem iter"""
+_READ = "the model reads its mask as a matrix, so warploom builds one, in memory quadratic in the length"
+
+
+class Facts(NamedTuple):
+    """What the host knows of a mask's tensors."""
+
+    # A row's tokens are one run, unless there are "holes". Those are assumed where nothing can be read.
+    padding: Literal["none", "left", "right", "both", "holes"]
+    spans: Literal["none", "whole", "split"]  # "split" if other tokens lie between those of one span
 
 
 @dataclass(eq=False)
@@ -30,6 +39,11 @@ class BandMask:
     first_query: int | Tensor | None = None  # the key at query 0's place; None in cross-attention
     tokens: Tensor | None = None  # (batch, keys), False at padding
     starts: Tensor | None = None  # (batch, keys), True where a document or a chunk starts
+    spans: Tensor | None = None  # (batch, keys) ids, or -1: the tokens of a span all see each other
+    span_left: int | None = None  # as far back as this
+    trusts_spans: bool = False  # the model numbers its spans so that none is split
+    exact: bool = False  # the padding's rows must be eager attention's, and not 0
+    facts: Facts | None = None
     whole: "BandMask | None" = field(default=None, repr=False)  # if this is only its last rows
     layout: tuple[Any, ...] | None = field(default=None, repr=False)  # the first layer's work, for the rest
     dense: Tensor | None = field(default=None, repr=False)  # the matrix, once a model has asked for it
@@ -37,8 +51,9 @@ class BandMask:
     ndim: ClassVar[int] = 4  # tells `generate` that the mask is finished
 
     @property
-    def hides_nothing(self) -> bool:
-        return self.left is None and self.right is None and self.tokens is None and self.starts is None
+    def has_one_row(self) -> bool:
+        """Whether every query sees the same keys."""
+        return self.left is None and self.right is None and self.starts is None
 
     @property
     def edited(self) -> bool:
@@ -48,14 +63,14 @@ class BandMask:
         if torch.compiler.is_compiling() or self.dense._version > 0 or self.dense.requires_grad:
             return True
         # A write through `.data`, numpy or a shallow copy is not counted: only the values show it.
-        return not torch.equal(self.dense, self._additive(self._seen()))
+        return not torch.equal(self.dense, self._additive(self.seen()))
 
     def matrix(self) -> Tensor:
         if self.dense is None and self.whole is not None:
             self.dense = self.whole.matrix()[:, :, self.whole.shape[2] - self.shape[2] :]
         if self.dense is None:
-            seen = self._seen()
-            announce("the model reads its mask as a matrix", seen)
+            seen = self.seen()
+            warn(_READ)
             with torch.inference_mode(False):  # an inference tensor does not count its writes
                 self.dense = self._additive(seen)
         return self.dense
@@ -64,11 +79,9 @@ class BandMask:
         zero = torch.zeros((), dtype=self.cast_from or self.dtype, device=self.device)
         return torch.where(seen, zero, torch.finfo(zero.dtype).min).to(self.dtype)
 
-    def _seen(self) -> Tensor:
+    def seen(self) -> Tensor:
         batch, _, queries, keys = self.shape
         seen = torch.ones(batch, queries, keys, dtype=torch.bool, device=self.device)
-        if self.tokens is not None:
-            seen &= self.tokens.to(self.device)[:, None]
         if self.first_query is not None:
             own_keys = torch.arange(queries, device=self.device) + self.first_query
             ahead = torch.arange(keys, device=self.device) - own_keys[:, None]
@@ -76,9 +89,15 @@ class BandMask:
                 seen &= ahead >= -self.left
             if self.right is not None:
                 seen &= ahead <= self.right
+            if self.spans is not None:
+                spans = self.spans.to(self.device)
+                shared = (spans[:, own_keys, None] == spans[:, None]) & (spans[:, None] >= 0)
+                seen |= shared if self.span_left is None else shared & (ahead >= -self.span_left)
             if self.starts is not None:
                 document = self.starts.to(self.device).cumsum(1)
                 seen &= document[:, own_keys, None] == document[:, None]
+        if self.tokens is not None:
+            seen &= self.tokens.to(self.device)[:, None]
         return seen[:, None]
 
     # What needs no matrix.

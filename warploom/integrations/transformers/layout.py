@@ -1,14 +1,19 @@
-"""Turns a `BandMask` into the lengths of one attention call."""
+"""Where a batch's tokens and documents lie. A model's first layer works that out for the others."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from warploom.core.conditions import known
-from warploom.integrations.transformers.band import BandMask
+from warploom.integrations.transformers.band import BandMask, Facts
+from warploom.integrations.transformers.survey import assume, survey
 from warploom.interface.notices import warn_once
+
+T = TypeVar("T")
 
 _PARTED = (
     "warploom starts a document wherever position_ids return to their least value, as flash attention does "
@@ -19,101 +24,120 @@ _PARTED = (
 )
 
 
-class Side(NamedTuple):
-    """The queries or the keys. They are packed if there are offsets."""
+@dataclass(eq=False)
+class Layout:
+    """A mask's tensors on a layer's device, with the documents that the layer's own arguments add."""
 
-    offsets: Tensor | None = None
-    order: Tensor | None = None  # of the batch's rows: the tokens, and then the padding
-    used: Tensor | None = None
+    batch: int
+    queries: int
+    keys: int
+    device: torch.device
+    left: int | None
+    right: int | None
+    span_left: int | None
+    first: int | Tensor | None  # the key at query 0's place; None in cross-attention
+    facts: Facts
+    tokens: Tensor | None  # (batch, keys), False at padding and past the keys in use
+    spans: Tensor | None
+    starts: Tensor | None
+    documents: int | None  # in the whole batch, if the host knows
+    exact: bool
+    _derived: dict[str, Any] = field(default_factory=dict)
 
-    def arrange(self, x: Tensor) -> Tensor:
-        if self.offsets is None:
-            return x
-        if self.order is None:
-            return x.flatten(0, 1)
-        return x[self.order // x.shape[1], self.order % x.shape[1]]
+    @property
+    def is_full(self) -> bool:
+        """Whether the host knows that the last query stands at the last key."""
+        if isinstance(self.first, Tensor):
+            return False
+        return self.first is None or known(self.first + self.queries == self.keys)
 
-    def restore(self, out: Tensor, batch: int, length: int) -> Tensor:
-        if self.order is not None:
-            out = torch.empty_like(out).index_copy(0, self.order, out)
-        return out.view(batch, length, *out.shape[-2:])
+    def own_keys(self) -> Tensor:
+        return torch.arange(self.queries, device=self.device) + (0 if self.first is None else self.first)
+
+    def once(self, derive: Callable[["Layout"], T]) -> T:
+        if torch.compiler.is_compiling():
+            return derive(self)
+        if derive.__name__ not in self._derived:
+            self._derived[derive.__name__] = derive(self)
+        return self._derived[derive.__name__]  # type: ignore[no-any-return]
 
 
 def layout_of(
-    mask: BandMask, device: torch.device, position_ids: Tensor | None, cu_seqlens: Tensor | None
-) -> tuple[Side, Side]:
-    """Worked out in a model's first layer, and kept in the mask for the others."""
+    mask: BandMask, device: torch.device, position_ids: Tensor | None, offsets: Tensor | None, may_read: bool
+) -> Layout:
+    if not may_read:  # nor may a checkpointed layer of a graph have a side effect
+        return _lay_out(mask, device, position_ids, offsets, False)
     kept = mask.layout
-    if kept is None or kept[0] != device or kept[1] is not position_ids or kept[2] is not cu_seqlens:
-        kept = device, position_ids, cu_seqlens, _lay_out(mask, device, position_ids, cu_seqlens)
-        if not torch.compiler.is_compiling():  # a checkpointed layer of a graph may have no side effect
-            mask.layout = kept
-    sides: tuple[Side, Side] = kept[3]
-    return sides
+    if kept is None or kept[0] != device or kept[1] is not position_ids or kept[2] is not offsets:
+        kept = device, position_ids, offsets, _lay_out(mask, device, position_ids, offsets, True)
+        mask.layout = kept
+    layout: Layout = kept[3]
+    return layout
 
 
 def _lay_out(
-    mask: BandMask, device: torch.device, position_ids: Tensor | None, cu_seqlens: Tensor | None
-) -> tuple[Side, Side]:
+    mask: BandMask, device: torch.device, position_ids: Tensor | None, offsets: Tensor | None, may_read: bool
+) -> Layout:
     batch, _, queries, keys = mask.shape
-    k_tokens, starts = (None if x is None else x.to(device) for x in (mask.tokens, mask.starts))
+    tokens, starts, spans = (
+        None if x is None else x.to(device) for x in (mask.tokens, mask.starts, mask.spans)
+    )
     first = mask.first_query.to(device) if isinstance(mask.first_query, Tensor) else mask.first_query
-    if first is None and cu_seqlens is not None:
+    if first is None and offsets is not None:
         first = 0  # an encoder's self-attention
-    if first is None:
-        if k_tokens is None:
-            return Side(), Side()
-        return Side(), _packed(k_tokens, torch.arange(batch, device=device) * keys)
+    parted: Tensor | bool = False
+    if first is not None and (added := _added_starts(mask, first, tokens, position_ids, offsets)) is not None:
+        if offsets is None:
+            parted = (added if starts is None else added & ~starts).any()
+        starts = added if starts is None else starts | added
+    if starts is not None:
+        starts = pad(starts.expand(batch, keys)[:, 1:], (1, 0), value=True)
 
-    # The offsets and the positions still count any rows that the model has sliced off.
-    rows = queries if mask.whole is None else mask.whole.shape[2]
-    own_keys = torch.arange(queries - rows, queries, device=device) + first
-    row_tokens = None if k_tokens is None else k_tokens[:, own_keys]
-    q_tokens = None if row_tokens is None else row_tokens[:, rows - queries :]
-    row_starts = None
-    if cu_seqlens is not None:
-        flags = torch.zeros(batch * rows + 1, dtype=torch.bool, device=device)
-        row_starts = flags.index_fill(0, cu_seqlens.long(), True)[:-1].view(batch, rows)
-    elif mask.right == 0 and position_ids is not None:
-        row_starts = _resets(position_ids, row_tokens, batch, rows)
-    if row_starts is not None:
-        placed = row_starts.new_zeros(batch, keys).index_copy(1, own_keys, row_starts)
-        is_inferred = cu_seqlens is None and not torch.compiler.is_compiling()
-        if is_inferred and (starts is None or (placed & ~starts).any()):
+    documents = None
+    if not may_read:
+        facts = assume(mask)
+    elif starts is None or (queries == 1 and mask.whole is None):
+        facts, _ = survey(mask, [])
+    else:
+        facts, (documents, is_parted) = survey(mask, [starts.sum(), parted])
+        starts = None if documents == batch else starts
+        if is_parted:
             warn_once(_PARTED, "position_ids")
-        starts = placed if starts is None else starts | placed
-
-    used = first + queries
-    full = not isinstance(used, Tensor) and known(used == keys)
-    if k_tokens is None and starts is None:
-        lengths = None if full else torch.zeros(batch, dtype=torch.int32, device=device) + used
-        return Side(), Side(used=None if lengths is None else lengths.int())
-    if not full:
-        in_use = (torch.arange(keys, device=device) < used).expand(batch, keys)
-        k_tokens = in_use if k_tokens is None else k_tokens & in_use
-
-    if starts is None:
-        k_first = torch.arange(batch, device=device) * keys
-    else:  # the number of documents sizes the call, so this waits for the device
-        k_first = pad(starts.expand(batch, keys)[:, 1:], (1, 0), value=True).flatten().nonzero()[:, 0]
-    q_first = k_first // keys * queries + (k_first % keys - first).clamp(0, queries)
-    return _packed(q_tokens, q_first, batch * queries), _packed(k_tokens, k_first, batch * keys)
+    layout = Layout(
+        batch, queries, keys, device, mask.left, mask.right, mask.span_left, first, facts,
+        None if facts.padding == "none" else tokens, None if facts.spans == "none" else spans, starts,
+        documents, mask.exact and facts.padding != "none",
+    )  # fmt: skip
+    if layout.tokens is not None and first is not None and not layout.is_full:
+        layout.tokens = layout.tokens & (torch.arange(keys, device=device) < first + queries)
+    return layout
 
 
-def _packed(tokens: Tensor | None, first_rows: Tensor, rows: int = 0) -> Side:
-    """Padding goes to the end and is not cut off, so that no shape depends on the data."""
-    if tokens is None:
-        return Side(torch.cat([first_rows, first_rows.new_full((1,), rows)]).int())
-    before = pad(tokens.flatten().cumsum(0), (1, 0))
-    return Side(torch.cat([before[first_rows], before[-1:]]).int(), (~tokens).flatten().argsort(stable=True))
-
-
-def _resets(position_ids: Tensor, tokens: Tensor | None, batch: int, queries: int) -> Tensor | None:
-    """Where a row's positions return to their least value, which starts a document. A gap starts none."""
-    if position_ids.ndim != 2 or queries == 1 or position_ids.shape[1] != queries:
+def _added_starts(
+    mask: BandMask,
+    first: int | Tensor,
+    tokens: Tensor | None,
+    positions: Tensor | None,
+    offsets: Tensor | None,
+) -> Tensor | None:
+    """(batch, keys). The offsets and the positions still count any rows that the model has sliced off."""
+    batch, _, queries, keys = mask.shape
+    rows = queries if mask.whole is None else mask.whole.shape[2]
+    has_positions = positions is not None and positions.ndim == 2 and positions.shape[1] == rows
+    given = offsets if offsets is not None else positions if has_positions and mask.right == 0 else None
+    if given is None or (offsets is None and rows == 1):
         return None
-    positions = position_ids.expand(batch, queries)
+    own_keys = torch.arange(queries - rows, queries, device=given.device) + first
+    if offsets is None:
+        starts = _resets(given.expand(batch, rows), None if tokens is None else tokens[:, own_keys])
+    else:
+        flags = torch.zeros(batch * rows + 1, dtype=torch.bool, device=given.device)
+        starts = flags.index_fill(0, offsets.long(), True)[:-1].view(batch, rows)
+    return starts.new_zeros(batch, keys).index_copy(1, own_keys, starts)
+
+
+def _resets(positions: Tensor, tokens: Tensor | None) -> Tensor:
+    """Where a row's positions return to their least value, which starts a document. A gap starts none."""
     tokens = torch.ones_like(positions, dtype=torch.bool) if tokens is None else tokens
     least = positions.masked_fill(~tokens, torch.iinfo(positions.dtype).max).amin(1, keepdim=True)
-    resets = tokens & (positions == least) & (tokens.cumsum(1) > 1)
-    return resets if torch.compiler.is_compiling() or resets.any() else None
+    return tokens & (positions == least) & (tokens.cumsum(1) > 1)

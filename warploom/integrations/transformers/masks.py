@@ -10,12 +10,13 @@ from warploom.core.conditions import require
 from warploom.integrations.transformers.band import BandMask
 from warploom.integrations.transformers.mask_tensor import MaskTensor, as_tensor
 from warploom.integrations.transformers.rules import MaskFunction, Rule, read_rule
+from warploom.integrations.transformers.survey import survey
 
-_LEAKING_SIDE = {
-    "blt_local_encoder": "left",  # pools the padding into its patches
-    "kolibri1_1": "right",  # its indexer counts the tokens from the end
-    "recurrent_gemma": "left",  # convolves over the padding
-}
+_READ_PADDING_ROWS = (
+    "blt_local_encoder",  # pools the padding into its patches
+    "kolibri1_1",  # its indexer counts the tokens from the end
+    "recurrent_gemma",  # convolves over the padding
+)
 
 
 def make_mask(
@@ -35,15 +36,18 @@ def make_mask(
     """A `BandMask`, or else the additive matrix, which is what a model that edits its mask expects."""
     if isinstance(attention_mask, (BandMask, MaskTensor)):  # `generate` makes it for a static cache
         return attention_mask
-    if _selects_blocks(config) and _pads(attention_mask, "left"):
+    if _selects_blocks(config) and _pads_on_the_left(attention_mask):
         raise NotImplementedError(
             f"{config.model_type} gives its attention block_indices and no mask, so warploom cannot hide "
             'padding that comes before a token: pad on the right, or use attn_implementation="sdpa"'
         )
-    rule = None if _reads_padding_rows(config, attention_mask) else read_rule(mask_function)
-    if rule is not None:
-        blank = BandMask((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
-        if (mask := _band(blank, rule, q_offset - kv_offset, kv_offset, attention_mask)) is not None:
+    rule = read_rule(mask_function)
+    if rule is not None and (attention_mask is None or attention_mask.ndim == 2):
+        mask = BandMask((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
+        model_type = getattr(config, "model_type", "")
+        mask.exact = attention_mask is not None and q_length > 1 and model_type in _READ_PADDING_ROWS
+        mask.trusts_spans = model_type.startswith("gemma")
+        if _describe(mask, rule, q_offset - kv_offset, kv_offset, attention_mask):
             return as_tensor(mask)
     return library.eager_mask(
         batch_size,
@@ -64,58 +68,41 @@ def _selects_blocks(config: Any) -> bool:
     return hasattr(config, "index_topk_blocks") and "indexed_attention" in config.layer_types
 
 
-def _reads_padding_rows(config: Any, padding: Tensor | None) -> bool:
-    """Whether the rows of the padding reach the tokens' results. The kernels leave those rows 0."""
-    side = _LEAKING_SIDE.get(getattr(config, "model_type", ""))
-    return side is not None and _pads(padding, side)
+def _pads_on_the_left(padding: Tensor | None) -> bool:
+    return padding is not None and padding.ndim == 2 and bool((padding[:, :-1] < padding[:, 1:]).any())
 
 
-def _pads(padding: Tensor | None, side: str) -> bool:
-    """Whether some token has padding on that side of it."""
-    if padding is None or padding.ndim != 2:
-        return False
-    earlier, later = padding[:, :-1], padding[:, 1:]
-    return bool((earlier < later if side == "left" else earlier > later).any())
+def _describe(
+    mask: BandMask, rule: Rule, first: int | Tensor, kv_offset: int, padding: Tensor | None
+) -> bool:
+    """Fills the mask in, or says that no band describes the rule."""
+    batch, _, queries, keys = mask.shape
+    if (tokens := library.prepare_padding_mask(padding, keys, kv_offset)) is not None:
+        mask.tokens = tokens[:, kv_offset : kv_offset + keys].bool().expand(batch, keys)
+    mask.left, mask.right, mask.span_left = rule.left, rule.right, rule.span_left
+    mask.starts = _starts(rule, torch.arange(keys, device=mask.device) + kv_offset)
+    if rule.spans is not None:
+        mask.spans = rule.spans[:, kv_offset : kv_offset + keys].to(mask.device).expand(batch, keys)
+    on_host, short = not isinstance(first, Tensor), False
+    if not mask.has_one_row:
+        # The queries must be among the keys: the last ones in use, and all if they see ahead.
+        if on_host and not 0 <= first <= keys - queries:
+            return False
+        if rule.right != 0 and not (on_host and queries == keys):
+            return False
+        mask.first_query = first
+        # Past a short mask's end the keys are hidden, but the queries are tokens, whose rows must not be 0.
+        short = padding is not None and kv_offset + first + queries > padding.shape[1]  # type: ignore[assignment]
 
-
-def _band(
-    blank: BandMask, rule: Rule, first_query: int | Tensor, kv_offset: int, padding: Tensor | None
-) -> BandMask | None:
-    shape, dtype, device = blank.shape, blank.dtype, blank.device
-    batch, _, queries, keys = shape
-    if padding is not None and padding.ndim != 2:
-        return None
-    tokens = library.prepare_padding_mask(padding, keys, kv_offset)
-    if tokens is not None:
-        tokens = tokens[:, kv_offset : kv_offset + keys].bool().expand(batch, keys)
-    starts = _starts(rule, torch.arange(keys, device=device) + kv_offset)
-    if rule.left is None and rule.right is None and starts is None:
-        return BandMask(shape, dtype, device, tokens=_unless_all(tokens))
-
-    # From here on the queries must be among the keys: the last ones in use, and all if they see ahead.
-    on_host = not isinstance(first_query, Tensor)
-    if on_host and not 0 <= first_query <= keys - queries:
-        return None
-    if rule.right != 0 and not (on_host and queries == keys):
-        return None
-    if padding is not None and not _covers(padding, kv_offset + first_query + queries):
-        return None
-    if tokens is not None:
-        in_use = torch.arange(keys, device=device) < first_query + queries
-        tokens = _unless_all(tokens | ~in_use)
-        # Leaving a hole out would move the keys beside it into the window.
-        if tokens is not None and (rule.left is not None or rule.right) and _has_holes(tokens & in_use):
-            return None
-    return BandMask(shape, dtype, device, rule.left, rule.right, first_query, tokens, starts)
-
-
-def _covers(padding: Tensor, length: int | Tensor) -> bool:
-    """Past a short mask's end the keys are hidden, but the queries are tokens, whose rows must not be 0."""
-    covers = length <= padding.shape[1]
-    if isinstance(covers, Tensor) and torch.compiler.is_compiling():
-        require(covers, "attention_mask is too short: it must cover the cache's tokens and the new ones")
-        return True
-    return bool(covers)
+    if torch.compiler.is_compiling():
+        if isinstance(short, Tensor):
+            require(~short, "attention_mask is too short: it must cover the cache's tokens and the new ones")
+            short = False
+    elif not on_host or queries != keys:  # `generate` may hand this to a compiled step, which cannot read it
+        mask.facts, (short,) = survey(mask, [short])  # type: ignore[assignment]
+    if short:
+        mask.exact = True
+    return True
 
 
 def _starts(rule: Rule, index: Tensor) -> Tensor | None:
@@ -126,13 +113,3 @@ def _starts(rule: Rule, index: Tensor) -> Tensor | None:
             ((index if rule.positions is None else rule.positions[:, index]) - origin[:, None]) // size
         )
     return torch.stack([x.diff(prepend=x[:, :1]) != 0 for x in ids]).any(0) if ids else None
-
-
-def _unless_all(tokens: Tensor | None) -> Tensor | None:
-    """Waits for the device, to spare every layer a copy of its operands. A traced graph cannot ask."""
-    return None if tokens is None or (not torch.compiler.is_compiling() and tokens.all()) else tokens
-
-
-def _has_holes(tokens: Tensor) -> bool:
-    runs = tokens[:, 0].int() + (tokens[:, 1:] & ~tokens[:, :-1]).sum(1)
-    return bool((runs > 1).any())
