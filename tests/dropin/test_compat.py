@@ -13,7 +13,7 @@ from benchmarks import emulated_fa4
 from tests import oracle
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
 from tests.tracing import assert_identical, ints
-from warploom.compat import fa2, fa3, fa4, fbgemm
+from warploom.compat import fa2, fa3, fa4, fbgemm, sglang, vllm
 from warploom.core.problem import UNSPLIT
 
 # As in FlashAttention 2.8.4, FlashAttention-3 and FBGEMM GenAI. None of them installs without a GPU.
@@ -23,7 +23,31 @@ FA2 = """dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softc
 FA3 = """softmax_scale=None causal=False qv=None q_descale=None k_descale=None v_descale=None
     window_size=(-1,-1) attention_chunk=0 softcap=0.0 num_splits=1 pack_gqa=None deterministic=False
     sm_margin=0 return_attn_probs=False"""
+WINDOW = "window_size_left window_size_right"
+FA2_PASS = f"dropout_p softmax_scale causal {WINDOW} softcap alibi_slopes"
+BACKWARD, NO_WINDOW = "dout q k v out softmax_lse", "window_size_left=-1 window_size_right=-1"
+PRIVATE = {
+    fa2._flash_attn_forward: f"q k v {FA2_PASS} return_softmax",
+    fa2._flash_attn_backward: f"{BACKWARD} dq dk dv {FA2_PASS} deterministic rng_state=None",
+    fa2._flash_attn_varlen_forward: f"""q k v {LENGTHS} dropout_p softmax_scale causal {NO_WINDOW} softcap=0.0
+        alibi_slopes=None return_softmax=False block_table=None leftpad_k=None seqused_k=None
+        zero_tensors=False num_splits=0""",
+    fa2._flash_attn_varlen_backward: f"""{BACKWARD} dq dk dv {LENGTHS} {FA2_PASS} deterministic rng_state=None
+        zero_tensors=False""",
+    fa3._flash_attn_backward: f"""{BACKWARD} cu_seqlens_q=None cu_seqlens_k=None sequed_q=None sequed_k=None
+        max_seqlen_q=None max_seqlen_k=None dq=None dk=None dv=None softmax_scale=None is_causal=False
+        {NO_WINDOW} softcap=0.0 deterministic=False sm_margin=0""",
+}
 SIGNATURES = {
+    fa3._flash_attn_forward: f"""q k v k_new=None v_new=None qv=None out_=None cu_seqlens_q=None
+        cu_seqlens_k=None cu_seqlens_k_new=None seqused_q=None seqused_k=None max_seqlen_q=None
+        max_seqlen_k=None page_table=None kv_batch_idx=None leftpad_k=None rotary_cos=None rotary_sin=None
+        seqlens_rotary=None q_descale=None k_descale=None v_descale=None softmax_scale=None causal=False
+        {NO_WINDOW} attention_chunk=0 softcap=0.0 rotary_interleaved=True scheduler_metadata=None num_splits=1
+        pack_gqa=None sm_margin=0""",
+    fa3.flash_attn_qkvpacked_func: """qkv softmax_scale=None causal=False q_descale=None k_descale=None
+        v_descale=None window_size=(-1,-1) attention_chunk=0 softcap=0.0 deterministic=False num_heads_q=None
+        sm_margin=0 return_attn_probs=False""",
     fa2.flash_attn_func: f"q k v {FA2}",
     fa2.flash_attn_kvpacked_func: f"q kv {FA2}",
     fa2.flash_attn_qkvpacked_func: f"qkv {FA2}",
@@ -47,6 +71,7 @@ SIGNATURES = {
         window_size=(-1,-1) bottom_right=True deterministic=False""",
 }
 FA4_CALLS = [fa4.flash_attn_func, fa4.flash_attn_varlen_func]
+FORKS = [vllm.flash_attn_varlen_func, sglang.flash_attn_varlen_func, sglang.flash_attn_with_kvcache]
 
 Q, K, V = normal((2, 9, 4, 8), (2, 6, 2, 8), (2, 6, 2, 8))
 PACKED = [x.flatten(0, 1) for x in (Q, K, V)]
@@ -58,10 +83,12 @@ def name_of(function):
 
 
 def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    assert all(each.kind == each.POSITIONAL_OR_KEYWORD for each in parameters)
+    """A keyword-only parameter starts with a star."""
     return [
-        p.name if p.default is p.empty else f"{p.name}={p.default!r}".replace(" ", "") for p in parameters
+        "*" * (p.kind != p.POSITIONAL_OR_KEYWORD)
+        + p.name
+        + ("" if p.default is p.empty else f"={p.default!r}".replace(" ", ""))
+        for p in inspect.signature(function).parameters.values()
     ]
 
 
@@ -69,43 +96,68 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
 
 
-@pytest.mark.parametrize("function", SIGNATURES, ids=name_of)
+@pytest.mark.parametrize("function", SIGNATURES | PRIVATE, ids=name_of)
 def test_signature(function):
-    assert signature(function) == SIGNATURES[function].split()
+    assert signature(function) == (SIGNATURES | PRIVATE)[function].split()
 
 
-@pytest.mark.parametrize("function", [*FA4_CALLS, fa4.flash_attn_combine], ids=name_of)
-def test_signature_is_the_installed_fa4s(function):
+def test_signatures_are_the_installed_fa4s():
     # Read, not imported: importing it patches the DSL.
     source = metadata.distribution("flash-attn-4").locate_file("flash_attn/cute/interface.py").read_text()
-    theirs = next(n.args for n in ast.parse(source).body if getattr(n, "name", "") == function.__name__)
-    assert not any([theirs.kwonlyargs, theirs.posonlyargs, theirs.vararg, theirs.kwarg])
-    defaults = [f"={ast.unparse(each)}".replace(" ", "") for each in theirs.defaults]
-    defaults = [""] * (len(theirs.args) - len(defaults)) + defaults
-    assert signature(function) == [a.arg + default for a, default in zip(theirs.args, defaults, strict=True)]
+    found = {each.name: each.args for each in ast.parse(source).body if isinstance(each, ast.FunctionDef)}
+    for name in set(fa4.__all__) - {"TensorwiseScales"}:
+        theirs = found[name]
+        assert not any([theirs.posonlyargs, theirs.vararg, theirs.kwarg])
+        names = [each.arg for each in theirs.args] + [f"*{each.arg}" for each in theirs.kwonlyargs]
+        defaults = [f"={ast.unparse(each)}".replace(" ", "") for each in theirs.defaults + theirs.kw_defaults]
+        defaults = [""] * (len(names) - len(defaults)) + defaults
+        assert signature(getattr(fa4, name)) == list(map(str.__add__, names, defaults))
 
 
-@pytest.mark.parametrize("function", [*SIGNATURES, *FA4_CALLS], ids=name_of)
+@pytest.mark.parametrize(
+    "function",
+    [*SIGNATURES, *PRIVATE, *FA4_CALLS, fa4._flash_attn_fwd, fa4._flash_attn_bwd, *FORKS],
+    ids=name_of,
+)
 def test_no_option_is_ignored(function):
     """An object that is valid for nothing must be refused by name, whichever option it is given as."""
-    q, k, v = PACKED if "varlen" in function.__name__ and function not in FA4_CALLS else (Q, K, V)
+    is_packed = "varlen" in function.__name__ and function not in FA4_CALLS
+    q, k, v = PACKED if is_packed else (Q, K, V)
     given = {"q": q, "k": k, "v": v, "k_cache": k, "v_cache": v, "cu_seqlens": CU[1], "max_seqlen": 8}
     given |= {"kv": torch.stack([k, v], -3), "qkv": torch.stack([k, k, v], -3)}
     given |= dict(zip(LENGTHS.split(), (*CU, 13, 8), strict=True))
+    out, lse = oracle.attention(q, k, v, *CU * is_packed)
+    given |= {"dout": out, "out": out, "softmax_lse": lse, "lse": lse, "dropout_p": 0.25, "softcap": 0.0}
+    given |= dict.fromkeys(["dq", "dk", "dv", "softmax_scale", "alibi_slopes"]) | dict.fromkeys(
+        WINDOW.split(), -1
+    )
+    given |= dict.fromkeys(["causal", "deterministic", "return_softmax"], False)
     required = {name: given[name] for name in signature(function) if "=" not in name}
+    if "rng_state=None" in signature(function):
+        required["rng_state"] = torch.zeros(2, dtype=torch.int64)
+    if function is vllm.flash_attn_varlen_func:
+        required["cu_seqlens_k"] = CU[1]
     function(**required)
     ours = {"seqlen_kv": "seqused_k", "max_seq_len_q": "max_seqlen_q", "max_seq_len_k": "max_seqlen_k"}
+    ours |= {"sequed_q": "seqused_q", "sequed_k": "seqused_k", "dlse": "d_lse", "out_": "out"}
+    ours |= {
+        "k_new": "k",
+        "v_new": "v",
+        "kv_batch_idx": "cache_batch_idx",
+        "seqlens_rotary": "rotary_seqlens",
+    }
+    ours |= {"leftpad_k": "(leftpad_k|cache_leftpad)"} | dict.fromkeys(WINDOW.split(), "window_size")
     shape_the_result = {"return_attn_probs", "return_softmax_lse", "return_lse"}
-    for name in set(inspect.signature(function).parameters) - {*required, *shape_the_result}:
+    operands = {*BACKWARD.split(), "lse"} if function in PRIVATE else required
+    for name in set(inspect.signature(function).parameters) - {*operands, *shape_the_result}:
         pattern = rf"\b{ours.get(name, name)}\b"
         with pytest.raises((NotImplementedError, TypeError, ValueError), match=pattern):
-            function(**required, **{name: object()})
+            function(**required | {name: object()})
 
 
-@pytest.mark.parametrize("option", [{"pack_gqa": True}, {"attention_chunk": 4}, {"qv": Q}])
-def test_what_we_lack_names_itself(option):
-    with pytest.raises(NotImplementedError, match=next(iter(option))):
-        fa3.flash_attn_func(Q, K, V, **option)
+def test_what_we_lack_names_itself():
+    with pytest.raises(NotImplementedError, match="score_mod"):
+        fa4.flash_attn_func(Q, K, V, score_mod=abs)
 
 
 def test_fa2_by_position():
@@ -151,8 +203,6 @@ def test_fa2_dropout():
     torch.manual_seed(0)
     assert_identical(out, warploom.flash_attn_func(Q, K, V, dropout_p=0.25))
     assert not torch.allclose(out, fa2.flash_attn_func(Q, K, V))
-    with pytest.raises(NotImplementedError, match="return_attn_probs"):
-        fa2.flash_attn_func(Q, K, V, 0.25, return_attn_probs=True)
 
 
 def test_fa2_padding():

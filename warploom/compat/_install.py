@@ -10,11 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from warploom.integrations import sdpa
+
 
 class _Alias(NamedTuple):
     source: str | None = None  # the module of `warploom.compat` whose `__all__` it has
     is_package: bool = False
     gives_way: bool = False  # it has no attention in it, so a real one is left alone
+    flags: tuple[str, ...] = ()  # constants that are False here
 
 
 class _Peer(NamedTuple):
@@ -30,8 +33,11 @@ PEERS = {
         "2.8.4",
         {
             "flash_attn": _Alias("fa2", is_package=True),
-            "flash_attn.flash_attn_interface": _Alias("fa2"),
-            "flash_attn.bert_padding": _Alias("fa2"),
+            "flash_attn.flash_attn_interface": _Alias("fa2", flags=("USE_TRITON_ROCM",)),
+            "flash_attn.bert_padding": _Alias("_bert_padding"),
+            "flash_attn.layers": _FOLDER,
+            "flash_attn.layers.rotary": _Alias("_rotary", gives_way=True),
+            "flash_attn_2_cuda": _Alias("_fa2_extension"),
         },
     ),
     "fa3": _Peer(
@@ -76,6 +82,7 @@ def install(*peers: str) -> None:
         if peer not in _FINDER.peers:
             _FINDER.peers.append(peer)
             _forget_imports(PEERS[peer])
+            sdpa.stand_in_for(peer.upper())
 
 
 def _forget_imports(peer: _Peer) -> None:
@@ -103,6 +110,7 @@ class _Loader(abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         members = vars(module)
+        members |= dict.fromkeys(self.alias.flags, False)
         if self.alias.source:
             source = import_module(f"warploom.compat.{self.alias.source}")
             members |= {name: getattr(source, name) for name in source.__all__}

@@ -1,17 +1,46 @@
 """FlashAttention-2's interface, for `flash_attn` and its `bert_padding`. A keyless row's LSE is +inf."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
-from warploom.compat._shared import window
+from warploom.compat import _calls
+from warploom.compat._bert_padding import (
+    index_first_axis,
+    index_first_axis_residual,
+    index_put_first_axis,
+    pad_input,
+    unpad_input,
+    unpad_input_for_concatenated_sequences,
+)
+from warploom.compat._fa2_passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+    _get_block_size_n,
+)
+from warploom.compat._shared import checked_table, keyless_as_positive, unpack, window
 from warploom.core.arguments import Window
-from warploom.core.checks import check_indices, check_tensor
-from warploom.interface import attention, kvcache
-from warploom.reference import padding
+from warploom.core.checks import check_hint
+from warploom.integrations import dropout
+
+# In the peer these are the same calls as operators. warploom's own become operators when they are traced.
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 __all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "_flash_attn_varlen_backward",
+    "_flash_attn_varlen_forward",
+    "_get_block_size_n",
+    "_wrapped_flash_attn_backward",
+    "_wrapped_flash_attn_forward",
+    "_wrapped_flash_attn_varlen_backward",
+    "_wrapped_flash_attn_varlen_forward",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -19,8 +48,12 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "index_first_axis",
+    "index_first_axis_residual",
+    "index_put_first_axis",
     "pad_input",
     "unpad_input",
+    "unpad_input_for_concatenated_sequences",
 ]
 
 
@@ -37,7 +70,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Returns `out`, or `(out, lse, an empty tensor)` with `return_attn_probs`."""
+    """Returns `out`, or `(out, lse, weights)` with `return_attn_probs`. Without dropout the last is empty."""
     return _attend(
         q,
         k,
@@ -67,7 +100,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`kv` is (batch, length, 2, heads, dim)."""
-    k, v = _unpack("kv", kv, 5)
+    k, v = unpack("kv", kv, 5)
     return _attend(
         q,
         k,
@@ -96,7 +129,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is (batch, length, 3, heads, dim)."""
-    q, k, v = _unpack("qkv", qkv, 5)
+    q, k, v = unpack("qkv", qkv, 5)
     return _attend(
         q,
         k,
@@ -146,7 +179,7 @@ def flash_attn_varlen_func(
         alibi_slopes,
         deterministic,
         return_attn_probs,
-        _checked_table(block_table, q),
+        checked_table(block_table, q),
     )
 
 
@@ -167,7 +200,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`kv` is (tokens, 2, heads, dim)."""
-    k, v = _unpack("kv", kv, 4)
+    k, v = unpack("kv", kv, 4)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     return _attend(
         q,
@@ -199,7 +232,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is (tokens, 3, heads, dim)."""
-    q, k, v = _unpack("qkv", qkv, 4)
+    q, k, v = unpack("qkv", qkv, 4)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     return _attend(
         q,
@@ -239,12 +272,12 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v in place."""
-    out, lse = kvcache.flash_attn_with_kvcache(
+    out, lse = _calls.attend_to_cache(
         *(q, k_cache, v_cache, k, v),
         cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
-        page_table=_checked_table(block_table, q),
+        page_table=checked_table(block_table, q),
         num_splits=num_splits,
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
@@ -256,22 +289,7 @@ def flash_attn_with_kvcache(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
     )
-    return (out, _keyless_as_positive(lse)) if return_softmax_lse else out
-
-
-def unpad_input(
-    hidden_states: Tensor,
-    attention_mask: Tensor,
-    unused_mask: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """Returns the rows, their indices, `cu_seqlens`, the longest length and each sequence's used length."""
-    kept = attention_mask if unused_mask is None else attention_mask + unused_mask
-    rows, indices, cu_seqlens, longest = padding.unpad_input(hidden_states, kept)
-    return rows, indices, cu_seqlens, int(longest), (attention_mask != 0).sum(-1).int()
-
-
-def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    return padding.pad_input(hidden_states, indices, batch, seqlen)
+    return (out, keyless_as_positive(lse)) if return_softmax_lse else out
 
 
 def _attend(
@@ -289,44 +307,21 @@ def _attend(
     return_attn_probs: bool,
     page_table: Tensor | None = None,
 ) -> Any:
+    options: dict[str, Any] = {
+        "page_table": page_table,
+        "window_size": window(window_size),
+        "softmax_scale": softmax_scale,
+        "causal": causal,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": deterministic,
+    }
     if return_attn_probs and dropout_p:
-        raise NotImplementedError(
-            "warploom does not have return_attn_probs with dropout_p: no mask is stored"
+        for name, longest in zip(("max_seqlen_q", "max_seqlen_k"), lengths[2:], strict=False):
+            check_hint(name, longest)
+        out, lse, problem = dropout.forward(
+            q, k, v, dropout_p, cu_seqlens_q=lengths[0], cu_seqlens_k=lengths[1], **options
         )
-    result = attention.flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        *lengths,
-        page_table=page_table,
-        window_size=window(window_size),
-        dropout_p=dropout_p,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        deterministic=deterministic,
-        return_lse=return_attn_probs,
-    )
-    return (result[0], _keyless_as_positive(result[1]), q.new_empty(0)) if return_attn_probs else result
-
-
-def _checked_table(block_table: Tensor | None, q: Tensor) -> Tensor | None:
-    """So that an error has this interface's name for it."""
-    if block_table is not None:
-        check_tensor("q", q)
-        check_indices("block_table", block_table, q, "q", rank=2)
-    return block_table
-
-
-def _keyless_as_positive(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse.isneginf(), math.inf)
-
-
-def _unpack(name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
-    """`name` has a letter for each tensor in it."""
-    check_tensor(name, packed)
-    if packed.ndim != rank or packed.shape[-3] != len(name):
-        rows = "batch, length" if rank == 5 else "tokens"
-        raise ValueError(f"{name} must be ({rows}, {len(name)}, heads, dim), not {tuple(packed.shape)}")
-    return packed.unbind(-3)
+        return out, keyless_as_positive(lse), dropout.signed_weights(problem, *lengths[2:])
+    result = _calls.attend(q, k, v, *lengths, dropout_p=dropout_p, return_lse=return_attn_probs, **options)
+    return (result[0], keyless_as_positive(result[1]), q.new_empty(0)) if return_attn_probs else result

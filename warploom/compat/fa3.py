@@ -5,13 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.compat._shared import combine, refuse, splits, window
+from warploom.compat import _calls
+from warploom.compat._fa3_passes import _flash_attn_backward, _flash_attn_forward, with_buffers, with_lse
+from warploom.compat._shared import (
+    check_metadata,
+    check_switches,
+    combine,
+    descales,
+    metadata,
+    splits,
+    unpack,
+    window,
+)
 from warploom.core.arguments import Window
-from warploom.core.checks import check_hint, check_tensor
-from warploom.core.problem import FP8_DTYPES
-from warploom.interface import attention, kvcache
+from warploom.core.checks import check_count, check_hint, check_tensor
 
-__all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_func(
@@ -34,24 +52,62 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns `out`, or `(out, lse)` with `return_attn_probs`."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa)
-    result = attention.flash_attn_varlen_func(
+    check_switches(pack_gqa=pack_gqa)
+    result = _calls.attend(
         q,
         k,
         v,
         None,
         None,
+        qv=qv,
+        attention_chunk=attention_chunk,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
-        **_descales(k, q_descale, k_descale, v_descale),
+        **descales(k, q_descale, k_descale, v_descale),
         softcap=softcap,
         sm_margin=sm_margin,
         num_splits=splits(num_splits, k),
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
-    return _with_lse(result[0], result[1], k) if return_attn_probs else result
+    return with_lse(result[0], result[1], k) if return_attn_probs else result
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`qkv` is (batch, length, 3, heads, dim), or has the heads of q, k and v in turn on one axis."""
+    check_tensor("qkv", qkv)
+    heads = None if num_heads_q is None else check_count("num_heads_q", num_heads_q)
+    if heads is not None and qkv.ndim == 4:
+        others = qkv.shape[2] - heads
+        if others <= 0 or others % 2:
+            raise ValueError(
+                f"num_heads_q is {heads}, so k and v cannot share the rest of qkv's {qkv.shape[2]} heads"
+            )
+        q, k, v = qkv[:, :, :heads], *qkv[:, :, heads:].chunk(2, 2)
+    else:
+        q, k, v = unpack("qkv", qkv, 5)
+    scales = q_descale, k_descale, v_descale
+    return flash_attn_func(
+        *(q, k, v, softmax_scale, causal, None, *scales, window_size, attention_chunk, softcap),
+        deterministic=deterministic,
+        sm_margin=sm_margin,
+        return_attn_probs=return_attn_probs,
+    )
 
 
 def flash_attn_varlen_func(
@@ -80,8 +136,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are (tokens, heads, dim)."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa)
-    result = attention.flash_attn_varlen_func(
+    check_switches(pack_gqa=pack_gqa)
+    result = _calls.attend(
         q,
         k,
         v,
@@ -91,17 +147,19 @@ def flash_attn_varlen_func(
         max_seqlen_k,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
+        qv=qv,
+        attention_chunk=attention_chunk,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
-        **_descales(k, q_descale, k_descale, v_descale),
+        **descales(k, q_descale, k_descale, v_descale),
         softcap=softcap,
         sm_margin=sm_margin,
         num_splits=splits(num_splits, k),
         deterministic=deterministic,
         return_lse=return_attn_probs,
     )
-    return _with_lse(result[0], result[1], k) if return_attn_probs else result
+    return with_lse(result[0], result[1], k) if return_attn_probs else result
 
 
 def flash_attn_with_kvcache(
@@ -137,9 +195,10 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Appends k and v in place. After the LSE come the two buffers of the splits, which are empty."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, scheduler_metadata=scheduler_metadata)
+    check_switches(pack_gqa=pack_gqa)
+    check_metadata(scheduler_metadata)
     check_hint("max_seqlen_q", max_seqlen_q)
-    out, lse = kvcache.flash_attn_with_kvcache(
+    out, lse = _calls.attend_to_cache(
         *(q, k_cache, v_cache, k, v),
         cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx,
@@ -153,14 +212,16 @@ def flash_attn_with_kvcache(
         rotary_interleaved=rotary_interleaved,
         rotary_seqlens=rotary_seqlens,
         return_lse=True,
+        qv=qv,
+        attention_chunk=attention_chunk,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
-        **_descales(k_cache, q_descale, k_descale, v_descale),
+        **descales(k_cache, q_descale, k_descale, v_descale),
         softcap=softcap,
         sm_margin=sm_margin,
     )
-    return (*_with_lse(out, lse, k_cache), lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
+    return with_buffers(out, lse, k_cache) if return_softmax_lse else out
 
 
 def flash_attn_combine(
@@ -173,17 +234,28 @@ def flash_attn_combine(
     return combine(out_partial, lse_partial, out, out_dtype)
 
 
-def _descales(k: Tensor, *descales: Tensor | None) -> dict[str, Any]:
-    """They say how FP8 values were stored, and FlashAttention-3 reads them for no other dtype.
-
-    vLLM passes a checkpoint's own beside a 16-bit cache too, where applying them would be wrong.
-    """
-    given = {f"{name}_descale": x for name, x in zip("qkv", descales, strict=True) if x is not None}
-    for name, x in given.items():
-        check_tensor(name, x)
-    return given if isinstance(k, Tensor) and k.dtype in FP8_DTYPES else {}
-
-
-def _with_lse(out: Tensor, lse: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """A keyless row's LSE is -inf, but +inf if k itself is empty."""
-    return out, lse if k.numel() else -lse
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """A token to pass as `scheduler_metadata`. The kernels plan their work themselves, at each call."""
+    return metadata(cache_seqlens, cu_seqlens_q)

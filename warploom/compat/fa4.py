@@ -1,23 +1,35 @@
 """FlashAttention-4's interface, for `flash_attn.cute`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from warploom.compat._shared import combine, refuse, splits, window
+from warploom.compat._fa4_passes import (
+    TensorwiseScales,
+    _flash_attn_bwd,
+    _flash_attn_bwd_sparse_mla,
+    _flash_attn_fwd,
+    _validate_head_dims,
+    attend,
+)
+from warploom.compat._ranges import unused_rows
+from warploom.compat._shared import check_metadata, check_switches, combine, metadata, refuse, window
 from warploom.core.arguments import Window
-from warploom.interface import attention
+from warploom.core.checks import check_hint, check_indices, check_like, check_tensor
 
-__all__ = ["TensorwiseScales", "flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
-
-
-class TensorwiseScales(NamedTuple):
-    """What FP8 values are multiplied by: fp32 (batch, key heads), or None for 1."""
-
-    q: Tensor | None = None
-    k: Tensor | None = None
-    v: Tensor | None = None
+__all__ = [
+    "TensorwiseScales",
+    "_flash_attn_bwd",
+    "_flash_attn_bwd_sparse_mla",
+    "_flash_attn_fwd",
+    "_flash_attn_fwd_combine",
+    "_validate_head_dims",
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_func(
@@ -48,12 +60,12 @@ def flash_attn_func(
     scales: TensorwiseScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `(out, lse)`. The LSE is None unless it is asked for or an input requires a gradient."""
-    refuse(qv=qv, gather_kv_indices=gather_kv_indices, pack_gqa=pack_gqa, config=config)
-    refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
+    refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, config=config)
     refuse(aux_tensors=aux_tensors, aux_scalars=aux_scalars, block_sparse_tensors=block_sparse_tensors)
-    refuse(gather_bwd_recompute_p=gather_bwd_recompute_p, gather_bwd_token_chunk=gather_bwd_token_chunk)
+    check_switches(pack_gqa=pack_gqa, gather_bwd_recompute_p=gather_bwd_recompute_p)
+    check_hint("gather_bwd_token_chunk", gather_bwd_token_chunk)
     refuse(block_sparse_tensors_bwd=block_sparse_tensors_bwd)
-    return _attend(
+    return attend(
         q,
         k,
         v,
@@ -61,11 +73,13 @@ def flash_attn_func(
         learnable_sink,
         scales,
         return_lse,
+        qv=qv,
+        gather_kv_indices=gather_kv_indices,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
         softcap=softcap,
-        num_splits=splits(num_splits, k),
+        num_splits=num_splits,
         deterministic=deterministic,
     )
 
@@ -108,13 +122,14 @@ def flash_attn_varlen_func(
     scales: TensorwiseScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A side is (tokens, heads, dim) if it has `cu_seqlens`, and (batch, length, heads, dim) if not."""
-    refuse(qv=qv, gather_kv_indices=gather_kv_indices, pack_gqa=pack_gqa, config=config)
-    refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
+    refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod, config=config)
     refuse(aux_tensors=aux_tensors, aux_scalars=aux_scalars, block_sparse_tensors=block_sparse_tensors)
-    refuse(gather_bwd_recompute_p=gather_bwd_recompute_p, gather_bwd_token_chunk=gather_bwd_token_chunk)
-    refuse(min_seqlen_k=min_seqlen_k, seqlen_k_per_split=seqlen_k_per_split)
-    refuse(scheduler_metadata=scheduler_metadata, disable_scheduler_metadata=disable_scheduler_metadata)
-    return _attend(
+    check_switches(pack_gqa=pack_gqa, gather_bwd_recompute_p=gather_bwd_recompute_p)
+    check_hint("gather_bwd_token_chunk", gather_bwd_token_chunk)
+    check_hint("min_seqlen_k", min_seqlen_k)
+    check_switches(disable_scheduler_metadata=disable_scheduler_metadata)
+    check_metadata(scheduler_metadata)
+    return attend(
         q,
         k,
         v,
@@ -122,6 +137,8 @@ def flash_attn_varlen_func(
         learnable_sink,
         scales,
         return_lse,
+        qv=qv,
+        gather_kv_indices=gather_kv_indices,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         page_table=page_table,
@@ -129,7 +146,8 @@ def flash_attn_varlen_func(
         softmax_scale=softmax_scale,
         causal=causal,
         softcap=softcap,
-        num_splits=splits(num_splits, k, page_table),
+        num_splits=num_splits,
+        seqlen_k_per_split=seqlen_k_per_split,
         deterministic=deterministic,
     )
 
@@ -145,30 +163,63 @@ def flash_attn_combine(
     return_lse: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """The LSEs, given and returned, have their heads last."""
-    refuse(cu_seqlens=cu_seqlens, seqused=seqused, virtual_batch_idx=virtual_batch_idx)
-    out, lse = combine(out_partial, lse_partial, out, out_dtype)
+    check_tensor("out_partial", out_partial)
+    if virtual_batch_idx is not None:  # the order in which the peer's kernel takes the sequences
+        check_indices("virtual_batch_idx", virtual_batch_idx, out_partial, "out_partial")
+    unused = None if cu_seqlens is seqused is None else unused_rows(out_partial, cu_seqlens, seqused)
+    out, lse = combine(out_partial, lse_partial, out, out_dtype, unused)
     return out, lse if return_lse else None
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: tuple[Any, ...],
-    sink: Tensor | None,
-    scales: TensorwiseScales | None,
-    return_lse: bool,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
-    if scales is not None:
-        # By name, so that the peer's own class works too.
-        if type(scales).__name__ != TensorwiseScales.__name__:
-            raise NotImplementedError(
-                f"scales is {type(scales).__name__}: warploom has only TensorwiseScales"
-            )
-        options.update(q_descale=scales.q, k_descale=scales.k, v_descale=scales.v)
-    with_lse = return_lse or any(isinstance(x, Tensor) and x.requires_grad for x in (q, k, v, sink))
-    result = attention.flash_attn_varlen_func(
-        q, k, v, *lengths, learnable_sink=sink, return_lse=with_lse, **options
+def _flash_attn_fwd_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor,
+    lse: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    num_splits_dynamic_ptr: Tensor | None = None,
+    virtual_batch_idx: Tensor | None = None,
+    semaphore_to_reset: Tensor | None = None,
+    *,
+    _arch: int | None = None,
+) -> None:
+    """Writes `out` and `lse`."""
+    refuse(num_splits_dynamic_ptr=num_splits_dynamic_ptr, semaphore_to_reset=semaphore_to_reset)
+    check_hint("_arch", _arch)
+    check_tensor("out", out)
+    if lse is not None:
+        check_like("lse", lse, out.shape[:-1], torch.float32, out, "out")
+    _, merged = flash_attn_combine(
+        out_partial, lse_partial, out, out.dtype, cu_seqlens, seqused, virtual_batch_idx
     )
-    return (result[0], result[1]) if with_lse else (result, None)
+    if lse is not None and merged is not None:
+        lse.copy_(merged)
+
+
+def get_scheduler_metadata(
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    nheads: int,
+    nheads_kv: int,
+    headdim: int,
+    num_splits: int,
+    headdim_v: int | None = None,
+    pack_gqa: bool | None = None,
+    causal: bool = False,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqlen_k_new: int = 0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqlen_k_per_split: int | None = None,
+    _arch: int | None = None,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """A token to pass as `scheduler_metadata`. The kernels plan their work themselves, at each call."""
+    return metadata(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
