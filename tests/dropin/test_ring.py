@@ -1,4 +1,4 @@
-"""Ring attention over gloo processes. The checks themselves are in ring_rank.py."""
+"""Ring attention over gloo processes. The checks themselves are in the two files for a rank."""
 
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -10,8 +10,8 @@ from tests.dropin.inputs import finish, start_python
 from warploom.interface.targets import ARCHITECTURES
 
 
-def run_ring(folder, size, *arch):
-    arguments = "-m", "tests.dropin.ring_rank", folder / "store"
+def run_ring(folder, size, *arch, module="ring_rank"):
+    arguments = "-m", f"tests.dropin.{module}", folder / "store"
     ranks = [start_python(*arguments, rank, size, *arch, GLOO_SOCKET_IFNAME="lo") for rank in range(size)]
     with ThreadPoolExecutor(size) as pool:
         try:
@@ -29,6 +29,11 @@ def test_two_ranks_with_the_emulated_kernels(tmp_path):
 @pytest.mark.wide
 def test_four_ranks_with_the_emulated_kernels(tmp_path, arch):
     assert run_ring(tmp_path, 4, arch) == ["agreed"] * 4
+
+
+@pytest.mark.wide
+def test_ring_flash_attn_runs_unedited(tmp_path, arch):
+    assert run_ring(tmp_path, 2, arch, module="ring_flash_attn_rank") == ["agreed"] * 2
 
 
 def test_a_missing_process_group_is_explained():
