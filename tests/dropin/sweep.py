@@ -11,7 +11,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.dropin.models import tokens
-from warploom.integrations.transformers.recorder import recording
+from warploom.integrations.transformers.rehearsal.recorder import recording
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 REFUSES_LEFT_PADDING = {"minimax_m3_vl_text"}

@@ -15,7 +15,7 @@ from tests.dropin.inputs import normal
 from tests.dropin.models import DOCUMENTS, assert_logits, left_padded, positions_of, tiny, tokens, using
 from warploom.integrations.transformers.attention import attention
 from warploom.integrations.transformers.mask_tensor import MaskTensor
-from warploom.integrations.transformers.recorder import recording
+from warploom.integrations.transformers.rehearsal.recorder import recording
 from warploom.interface import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:warploom takes")

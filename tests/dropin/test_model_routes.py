@@ -20,7 +20,7 @@ from tests.tracing import Trace, ints
 from warploom.core.signature import signature_of
 from warploom.integrations.transformers.attention import attention
 from warploom.integrations.transformers.backend import Backend
-from warploom.integrations.transformers.recorder import recording
+from warploom.integrations.transformers.rehearsal.recorder import recording
 
 pytestmark = pytest.mark.filterwarnings("error:warploom takes", "error:the model reads its mask")
 
@@ -128,6 +128,21 @@ def test_lists_go_to_the_kernels_as_lists(groups, sink_shape):
     sinks = sinks[:, None, None].expand(2, 6, 5, 1) if sinks.ndim == 1 else sinks
     expected = torch.cat([logits, sinks], -1).softmax(-1)[..., :9] @ v.repeat_interleave(3, 1)
     torch.testing.assert_close(out, expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("dim", "weight", "flags"),
+    [(8, 0.0, {"cells", "bias"}), (264, 0.0, {"cells"}), (264, 1.0, {"cells", "bias"})],
+)
+def test_at_large_heads_an_additive_mask_that_only_hides_is_no_bias(dim, weight, flags):
+    q, k = normal((1, 2, 5, dim), (1, 1, 5, dim))
+    mask = torch.full((5, 5), -torch.inf).triu(1).double().fill_diagonal_(weight)[None, None]
+    with recording() as recorder:
+        out, _ = attention(torch.nn.Module(), q, k, k, mask, _backend=recorder)
+    ((_, problem, *_),) = recorder.records
+    assert set(signature_of(problem).extras) - {"tied"} == flags
+    assert problem.v is problem.k
+    torch.testing.assert_close(out, ((q @ k.mT * dim**-0.5 + mask).softmax(-1) @ k).transpose(1, 2))
 
 
 def gemma3(**changes):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.dropin import sweep
-from warploom.integrations.transformers.recorder import recording
+from warploom.integrations.transformers.rehearsal.recorder import recording
 
 pytestmark = pytest.mark.filterwarnings(
     "error:warploom takes", "ignore:the model reads its mask", "error:warploom does not know"

@@ -55,6 +55,7 @@ def attention(
     sinks = s_aux if sinks is None else sinks
     dropout = dropout if getattr(module, "training", True) else 0.0
     mask, (q, k, v) = _fitted(attention_mask, query, key), (x.transpose(1, 2) for x in (query, key, value))
+    v = k if value is key else v  # a kernel then reads it once
     offsets = None
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         offsets = cu_seq_lens_q.to(q.device, torch.int32), cu_seq_lens_k.to(q.device, torch.int32)
@@ -81,10 +82,10 @@ def attention(
 
     if isinstance(mask, Tensor) or (mask is None and "key_indices" in options):
         if mask is not None:
-            options |= dense.of_matrix(mask, q, k)
+            options |= dense.of_matrix(module, mask, q, k, _backend.may_read())
         if offsets is not None:
             options["key_ranges"] = ranges.beside_a_matrix(*offsets, q, k)
-        fills = "bias" in options
+        fills = mask is not None and mask.is_floating_point()
     else:
         if mask is None:
             mask = _implied_mask(query, key, _is_causal(module, is_causal), sliding_window)

@@ -57,4 +57,6 @@ def _lack(device: torch.device, dtype: torch.dtype, *flags: str) -> str | None:
 
 @cache
 def _has(active: bundle.Bundle, flag: str) -> bool:
-    return any(getattr(spec, flag) or (flag == "indices" and spec.gathers) for spec in active.entries)
+    """Large heads decode by their serving kernel, and a kernel that gathers takes lists too."""
+    alike = {"decode": ("serving", "is_large"), "indices": ("gathers",)}.get(flag, (flag,))
+    return any(getattr(spec, flag) or all(getattr(spec, name) for name in alike) for spec in active.entries)

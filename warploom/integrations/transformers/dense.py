@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.core.conditions import require
 from warploom.integrations.transformers import general, ranges
 from warploom.integrations.transformers.backend import Backend, Call
 from warploom.integrations.transformers.band import BandMask
 from warploom.integrations.transformers.layout import Layout
 from warploom.integrations.transformers.selections import by_groups, for_each_head
+from warploom.kernels.spec import MOST_USUAL_DIM
 
+_ONLY_HIDE = ("DeepseekV4Attention",)  # layers whose additive masks hold nothing but 0 and -inf
+_LEAST_BF16 = torch.finfo(torch.bfloat16).min  # which a mask keeps when it is cast to fp32
 _FLAGS = {"key_ranges": "ranges", "mask": "cells", "bias": "bias", "key_indices": "indices"}
 
 
@@ -30,7 +34,7 @@ def of_band(mask: BandMask, layout: Layout) -> dict[str, Any]:
     return options
 
 
-def of_matrix(matrix: Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
+def of_matrix(layer: torch.nn.Module, matrix: Tensor, q: Tensor, k: Tensor, may_read: bool) -> dict[str, Any]:
     """A boolean mask is True where a key is seen. One in floating point is added to the scores."""
     is_additive = matrix.is_floating_point()
     if matrix.ndim != 4 or matrix.shape[-1] != k.shape[1] or not (is_additive or matrix.dtype == torch.bool):
@@ -42,7 +46,15 @@ def of_matrix(matrix: Tensor, q: Tensor, k: Tensor) -> dict[str, Any]:
     if not is_additive:
         return {"mask": matrix}
     # The kernels skip the blocks that a mask hides, and not those that a bias does.
-    return {"mask": ~(matrix <= torch.finfo(matrix.dtype).min), "bias": matrix}
+    hidden = matrix <= max(torch.finfo(matrix.dtype).min, _LEAST_BF16)
+    if type(layer).__name__ in _ONLY_HIDE:
+        require(hidden | (matrix == 0), "this model's attention_mask may hide keys, but not weigh them")
+        return {"mask": ~hidden}
+    # No kernel for large heads takes a bias, so there it is worth a wait to learn that this is none.
+    may_drop = q.shape[-1] > MOST_USUAL_DIM and may_read and not matrix.requires_grad
+    if may_drop and (hidden | (matrix == 0)).all():
+        return {"mask": ~hidden}
+    return {"mask": ~hidden, "bias": matrix}
 
 
 def with_bias(options: dict[str, Any], bias: Tensor | None, q: Tensor, k: Tensor) -> dict[str, Any]:

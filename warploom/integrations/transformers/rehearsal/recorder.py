@@ -1,6 +1,6 @@
 """Notes the calls that a model's layers make, so that their kernels can be named without running any."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,7 +37,8 @@ class Recorder(Backend):
     def run(self, layer: torch.nn.Module, call: Call) -> Any:
         problem, deterministic = _problem(call), call.options.get("deterministic", False)
         reason = obstacle(signature_of(problem))
-        self.records.append(Record(layer, problem, reason, problem.needs_gradient, deterministic))
+        kept = problem if self.computes else _without_values(problem)
+        self.records.append(Record(layer, kept, reason, problem.needs_gradient, deterministic))
         if self.computes:
             return super().run(layer, call)
         out = problem.q.new_zeros(problem.out_shape, requires_grad=problem.needs_gradient).clone()
@@ -54,10 +55,10 @@ class Recorder(Backend):
 
 
 @contextmanager
-def recording(computes: bool = True) -> Iterator[Recorder]:
+def recording(computes: bool = True, function: Callable[..., Any] = attention) -> Iterator[Recorder]:
     recorder = Recorder(computes)
     register_with_transformers()
-    AttentionInterface.register(NAME, partial(attention, _backend=recorder))
+    AttentionInterface.register(NAME, partial(function, _backend=recorder))
     try:
         yield recorder
     finally:
@@ -72,3 +73,8 @@ def _problem(call: Call) -> Problem:
         options |= {"seqused_k": options.pop("cache_seqlens"), "num_splits": 0, "is_cache": True}
     dropout = Dropout(dropout_p, q.new_empty(2, dtype=torch.int64)) if dropout_p else None
     return make_problem(q, k, v, **options)._replace(leftpad=leftpad, dropout=dropout)
+
+
+def _without_values(problem: Problem) -> Problem:
+    q, k, v = (torch.empty_like(x, device="meta") for x in (problem.q, problem.k, problem.v))
+    return problem._replace(q=q, k=k, v=k if problem.v is problem.k else v)
