@@ -13,13 +13,14 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from warploom.commands import precompile, selection
+from warploom.commands import precompile
 from warploom.interface import targets
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin, driver
 from warploom.store import bundle, cache
 from warploom.timing.chips import CHIPS
 from warploom.tuner.search import candidates
+from warploom.usage import values
 from warploom.verify import plan, step
 from warploom.verify.place import Place
 
@@ -35,7 +36,7 @@ QUICK = ["causal-64", "time/gpt-oss-4k"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", choices=targets.ARCHITECTURES, required=True)
+    parser.add_argument("--arch", type=values.architecture, choices=targets.ARCHITECTURES, required=True)
     parser.add_argument(
         "--python",
         type=python_version,
@@ -44,7 +45,7 @@ def main() -> None:
         help="the machine's Python (default: this one)",
     )
     parser.add_argument("--output", type=Path, help="default: dist/warploom-ARCH.tar.gz")
-    parser.add_argument("--configs", type=selection.positive, default=3, help="of each kernel (default: 3)")
+    parser.add_argument("--configs", type=values.positive, default=3, help="of each kernel (default: 3)")
     parser.add_argument("--quick", action="store_true", help="only two rungs, and one timed shape")
     arguments = parser.parse_args()
     if bundle.active():

@@ -14,7 +14,7 @@ ROOT = Path(warploom.__file__).parent
 # From the top down. Each imports only from those below it.
 ORDER = [
     *("__main__", "cli", "commands", "verify", "tuner", "stress", "harness"),
-    *("__init__", "compat", "integrations", "interface", "reference", "store", "core"),
+    *("__init__", "usage", "compat", "integrations", "interface", "reference", "store", "core"),
     *("timing", "kernels", "emulator", "native"),
 ]
 FAMILIES = "kernels.hopper", "kernels.blackwell"
@@ -72,7 +72,7 @@ def test_the_kernels_know_nothing_of_the_emulator():
 @pytest.mark.parametrize(
     ("parts", "forbidden"),
     [
-        (["kernels", "emulator", "native"], ["torch"]),
+        (["usage", "kernels", "emulator", "native"], ["torch"]),
         (["interface", "reference", "store", "core", "emulator", "native", "kernels.tuning"], ["cutlass"]),
         (["kernels"], ["__future__"]),  # postponed annotations hide Constexpr from the DSL
         (list(MODULES), ["flash_attn", "quack", "benchmarks", "scripts"]),

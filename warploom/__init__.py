@@ -1,5 +1,12 @@
 """Attention kernels for NVIDIA GPUs in CuTe DSL, with a CPU emulator that runs them."""
 
+# ruff: noqa: E402
+from warploom import usage as _usage
+
+__version__ = "0.1.0"
+
+_usage.answer_early(__version__)  # what follows imports torch, which takes seconds
+
 from warploom.core.mask_plan import MaskPlan, plan_mask
 from warploom.integrations import sdpa as _sdpa
 from warploom.integrations.ring import ring_attention, ring_positions
@@ -17,8 +24,6 @@ from warploom.reference.quantization import dequantize_fp8, quantize_fp8
 from warploom.reference.ranges import chunk_ranges, document_ranges, prefix_ranges, span_ranges
 
 _sdpa.register()
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Config",

@@ -176,7 +176,7 @@ def test_precompile_in_parallel(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--dims 260", "from 1 to 256"),
+        ("--dims 520", "from 1 to 512"),
         ("--dims 64/64/64", "192/128"),
         ("--jobs 0", "positive"),
         ("--arch sm80", "invalid choice"),

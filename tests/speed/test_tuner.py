@@ -197,7 +197,19 @@ def test_a_search_starts_from_the_configuration_in_force(capsys):
     assert capsys.readouterr().out.splitlines()[1] == f"  {shipped.config}"
 
 
-def unreliable_trial(spec, call, device):
+@pytest.mark.parametrize(("arch", "gpu"), [("sm90", "H200"), ("h100", "H100"), ("gh200", "H200")])
+def test_the_model_is_of_the_gpu_that_arch_names(arch, gpu, table, monkeypatch):
+    jobs, chips = [], []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr(search, "tune", lambda given, *_: jobs.extend(given) or [])
+    cli.main(["tune", "--arch", arch, "--passes", "forward"])
+    monkeypatch.setattr("warploom.harness.modelled.stages", lambda *_, **__: [])
+    monkeypatch.setattr(trials, "seconds", lambda _, chip: chips.append(chip.name))
+    trials._modelled(jobs[0].spec, jobs[0].call, jobs[0].device_name)
+    assert chips == [gpu]
+
+
+def unreliable_trial(spec, call, device, gpu):
     if spec.config.tile_k == 32:
         time.sleep(600)
     if spec.config.tile_k == 64:
@@ -250,7 +262,7 @@ def test_each_kernel_that_is_timed_has_been_checked(device, length, monkeypatch)
     monkeypatch.setattr(Operands, "ours", ours)
     monkeypatch.setattr(trials, "_judge", lambda spec, call, _: checked.append(trials.kernel_of(spec, call)))
     monkeypatch.setattr(trials, "median_seconds", lambda *_: [1.0])
-    monkeypatch.setattr(trials, "_modelled", lambda spec, _: timed.append(spec) or 1.0)
+    monkeypatch.setattr(trials, "_modelled", lambda spec, *_: timed.append(spec) or 1.0)
     monkeypatch.setattr(trials.targets, "compiled", lambda _: SimpleNamespace(cubin=b""))
     monkeypatch.setattr(trials.cubin, "resources", lambda _: {"kernel": trials.cubin.Resources(168, 0)})
     variants, kinds = [CAUSAL, SHIFTED, PACKED, WINDOW], ["forward", "backward"]

@@ -108,6 +108,22 @@ def test_list_prints_the_selected_names(capsys):
     assert capsys.readouterr().out.split() == ["values/sink-12/causal/1", "values/sink-16/causal/1"]
 
 
+def test_only_takes_any_start_of_a_name_that_is_no_whole_part(capsys):
+    assert command("--list --lengths 1 127 --only values/sink values/ties/full/1") == 0
+    names = capsys.readouterr().out.split()
+    assert {name.split("/")[1] for name in names} == {"sink-12", "sink-16", "ties"}
+    assert [name for name in names if "ties" in name] == ["values/ties/full/1"]
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [("", "--impl default tests a plain call"), ("--impl default --budget 1e-6", "usual flash backward")],
+)
+def test_the_report_says_what_precise_has_to_do_with_it(words, hint, capsys):
+    command(f"--only values/sink-12/causal/63 {words}")
+    assert hint in capsys.readouterr().out
+
+
 def test_values_that_overflow_fp16_are_skipped():
     (result,) = stress.run(MODEL, only="values/huge-logits/full/1", dtype="float16").results
     assert result.verdict.skipped == "the values do not fit in float16"
@@ -168,7 +184,7 @@ def test_a_bad_file_gets_a_message_that_names_the_tensor(change, message, capsys
         ("--impl warploom:nothing", "has no attribute 'nothing'"),
         ("--impl warploom:__version__", "is a str, not a function"),
         ("--impl sdpa,fast", "'fast' is not of the form option=value"),
-        ("--only value", "only: no case matches 'value'"),
+        ("--only valve", "only: no case matches 'valve'"),
         ("--lengths 64 -1", "lengths must be"),
         ("--dim 8", "dim must be an int of at least 16"),
         ("--heads 3 --kv-heads 2", "kv_heads must be a divisor of heads (3)"),

@@ -56,10 +56,10 @@ def test_heads_first_is_ambiguous_until_the_layout_is_given(run):
 
 
 def test_tensors_that_no_kernel_takes_are_no_failure(run):
-    status, printed, complaint = run(each(lambda x: x.repeat(1, 1, 1, 5)), "--emulate sm90")
+    status, printed, complaint = run(each(lambda x: x.repeat(1, 1, 1, 9)), "--emulate sm90")
     assert (status, "FAILED" in printed, CLEARED in printed) == (2, False, False)
     assert "no sm90 kernel takes this call" in complaint
-    assert command("--dim 264 --emulate sm90 --only values/normal --lengths 0 5") == 2
+    assert command("--dim 520 --emulate sm90 --only values/normal --lengths 0 5") == 2
 
 
 def test_shapes_that_fit_one_layout_are_not_ambiguous(run):

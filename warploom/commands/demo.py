@@ -42,14 +42,6 @@ class Example(NamedTuple):
         return chosen.kernel, chosen.backward_kernel
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--emulate",
-        choices=targets.ARCHITECTURES,
-        help="emulate this architecture alone (default: use the GPU, or else emulate each one)",
-    )
-
-
 def run(arguments: argparse.Namespace) -> int:
     console, passed = Console(highlight=False, soft_wrap=True), True
     for arch, device in _places(arguments.emulate):

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from collections.abc import Iterator
 
-from warploom.commands import selection
+from warploom.commands import model, selection
 from warploom.harness import machine
 from warploom.harness.machine import Fact
 from warploom.kernels.spec import KernelSpec
@@ -12,12 +12,9 @@ from warploom.native import driver
 from warploom.store import bundle, cache, tables
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    selection.add_arguments(parser)
-
-
 def run(arguments: argparse.Namespace) -> int:
     """Fails if the bundle is broken or empty, or if a GPU here has kernels that it could not launch."""
+    layers = list(model.report(model.rehearsal_of(arguments))) if arguments.model else []
     local, facts = selection.local_architectures(), [*machine.facts(), *_stores()]
     for label, text, _ in facts:
         print(f"{label:<20}{text}")
@@ -32,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         faults.append("it has no kernel that this release can use, so every call is an error")
     for text in _describe(active) if active else "none: WARPLOOM_BUNDLE is not set", *faults:
         print(f"{'bundle':<20}{text}")
-    if architectures := arguments.arch or local:
+    if layers:
+        print("\nOn a Hopper or Blackwell GPU, in bf16 or fp16, " + "\n".join(layers))
+    if architectures := selection.architectures(arguments):
         print("\nCalls would use:")
         origins = (_origin(spec, active) for spec in selection.specs(arguments, architectures))
         for origin in dict.fromkeys(origins):  # one of a bundle's kernels may serve for several

@@ -13,28 +13,23 @@ from rich.console import Console
 from rich.progress import Progress
 
 import warploom
-from warploom.commands import selection
+from warploom.commands import model, selection
 from warploom.kernels.spec import REVISION, KernelSpec
 from warploom.native.binary import Binary
 from warploom.store import bundle, cache, tables
-
-_MOST_JOBS = 16  # by default: each holds torch and the compiler in memory
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    selection.add_arguments(parser)
-    parser.add_argument("--bundle", type=Path, metavar="FOLDER", help="also make or extend this bundle")
-    parser.add_argument(
-        "--jobs", type=selection.positive, help=f"processes (default: one a core, up to {_MOST_JOBS})"
-    )
+from warploom.usage.kernels import MOST_JOBS
 
 
 def run(arguments: argparse.Namespace) -> int:
-    architectures = arguments.arch or selection.local_architectures()
+    architectures = selection.architectures(arguments)
     if not architectures:
         raise SystemExit("warploom precompile: give --arch, since no GPU here has kernels")
+    if arguments.model:
+        print(*model.report(model.rehearsal_of(arguments)), sep="\n")
+    if not (specs := selection.specs(arguments, architectures)):
+        raise SystemExit("warploom precompile: none of these calls has a kernel")
     try:
-        build(_with_scoped(selection.specs(arguments, architectures)), arguments.bundle, arguments.jobs)
+        build(_with_scoped(specs), arguments.bundle, arguments.jobs)
     except (OSError, RuntimeError) as error:
         raise SystemExit(f"warploom precompile: {error}") from error
     return 0
@@ -63,7 +58,7 @@ def build(specs: Sequence[KernelSpec], folder: Path | None = None, jobs: int | N
     missing = {spec for spec in specs if not cache.is_stored(spec)}
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("compiling", total=len(specs))
-        for spec, binary in _compile(specs, missing, jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS)):
+        for spec, binary in _compile(specs, missing, jobs or min(len(os.sched_getaffinity(0)), MOST_JOBS)):
             binaries[spec] = binary
             console.print(
                 f"[{len(binaries)}/{len(specs)}] {spec.name}{'' if spec in missing else ' (cached)'}"

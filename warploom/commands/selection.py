@@ -1,117 +1,126 @@
-"""The arguments that choose kernels, shared by `precompile` and `info`."""
+"""The kernels that the flags of `precompile`, `info` and `tune` choose."""
 
 import argparse
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from warploom.commands import model
+from warploom.commands.model import Call
 from warploom.core import decoding, signature
 from warploom.core.arguments import make_problem
 from warploom.core.mask_plan import MaskPlan
 from warploom.core.problem import Dropout, Extras, Problem
 from warploom.core.signature import signature_of
 from warploom.interface import targets
-from warploom.interface.specs import append_kernel, default_kernel
-from warploom.kernels import tuning
+from warploom.interface.specs import append_kernel, default_kernel, obstacle
 from warploom.kernels.spec import KernelSpec
+from warploom.usage import values
+from warploom.usage.kernels import add_selection, is_given
+
+add_arguments = add_selection  # those that `specs` reads
 
 _MASKS: dict[str, dict[str, Any]] = {
     "full": {},
     "causal": {"causal": True},
     "window": {"window_size": (signature.NARROW_WINDOW, 0)},
 }
-# The values do not matter: each stands for all the calls that get the same kernel.
+# Those that are options of make_problem. Any value stands for all the calls that get the same kernel.
 _FEATURES: dict[str, dict[str, Any]] = {
     "softcap": {"softcap": 1.0},
     "alibi": {"alibi_slopes": torch.empty(1, device="meta")},
     "top-left": {"bottom_right": False},
     "unusual-scale": {"softmax_scale": -1.0},
     "precise": {"precise": True},
-    "deterministic": {},
-    "short": {},
-    "leftpad": {},
     "ranges": {"key_ranges": torch.empty(1, 1, 1, 2, dtype=torch.int32, device="meta")},
     "max-logit": {"return_max_logit": True},
-    # These depend on the call's shapes, or are not make_problem's.
-    **{name: {} for name in ("mask", "sparse-mask", "bias", "fp32-bias", "dropout", "draft")},
 }
 
-
-_LAYOUTS = ["dense", "unequal", "packed"]
+_NO_GROUPS = "these serving kernels are for one query head on each key head: give --groups or --model for GQA"
 _CACHES = {"same": (None, None), "fp8": (None, torch.float8_e4m3fn), "all-fp8": (torch.float8_e4m3fn,) * 2}
-
-
-def add_arguments(
-    parser: argparse.ArgumentParser, layouts: list[str] = _LAYOUTS, serving: bool = True
-) -> None:
-    def several(flag: str, choices: Any, default: list[str], meaning: str) -> None:
-        shown = f" (default: {' '.join(default)})" if default else ""
-        parser.add_argument(flag, nargs="+", choices=list(choices), default=default, help=meaning + shown)
-
-    several("--arch", targets.ARCHITECTURES, [], "architectures (default: those of this machine's GPUs)")
-    parser.add_argument(
-        "--dims",
-        nargs="+",
-        type=_head_dims,
-        default=[(128, 128)],
-        metavar="DIM",
-        help="head dims, or 192/128 where v's differs (default: 128)",
-    )
-    several("--dtypes", ["bfloat16", "float16"], ["bfloat16"], "dtypes")
-    several("--masks", _MASKS, ["causal"], "masks")
-    several(
-        "--layouts", _LAYOUTS, layouts, "dense with equal or unequal lengths, or with lengths on the device"
-    )
-    several("--passes", ["forward", "backward"], ["forward", "backward"], "passes")
-    several("--features", _FEATURES, [], "each kernel is taken with and without each of these")
-    parser.set_defaults(page_sizes=[], training_groups=[1, signature.TRAINING_PACK] if serving else [1])
-    if serving:
-        meaning = "also take the serving kernels for these: 0 is a cache without pages"
-        parser.add_argument(
-            "--page-sizes", nargs="+", type=_page_size, default=[], metavar="ROWS", help=meaning
-        )
-        parser.add_argument(
-            "--groups", nargs="+", type=positive, default=[1], help="their query heads for each key head"
-        )
-        several("--caches", _CACHES, ["same"], "their cache: in q's dtype, in FP8, or in FP8 with q")
 
 
 def local_architectures() -> list[str]:
     return sorted({target.arch for target in targets.gpus().values()})
 
 
+def architectures(arguments: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(map(values.architecture, arguments.arch))) or local_architectures()
+
+
 def specs(arguments: argparse.Namespace, architectures: list[str]) -> list[KernelSpec]:
     """They come from the dispatcher itself, so they are the ones that calls will ask for."""
-    found = (
-        default_kernel(signature_of(problem), kind, arch, kind == "backward" and "deterministic" in features)
-        for arch in architectures
-        for plain, features in _problems(arguments)
-        for problem in _in_groups(plain, arguments.training_groups)
+    if arguments.page_sizes and not (arguments.model or is_given(arguments, "groups")):
+        print(f"warploom: {_NO_GROUPS}", file=sys.stderr)
+    calls = list(of_model(arguments) if arguments.model else _of_flags(arguments))
+    wanted = [
+        (signature_of(call.problem), kind, kind == "backward" and call.deterministic)
+        for call in calls
         for kind in arguments.passes
-    )
-    serving = (
-        default_kernel(signature_of(problem), "forward", arch)
+        if kind == "forward" or call.has_backward
+    ]
+    wanted += [
+        (signature_of(problem), "forward", False)
+        for plain, groups, features in (_served(calls, arguments) if arguments.page_sizes else ())
+        for problem in _serving_problems(plain, groups, arguments, features)
+    ]
+    for reason in dict.fromkeys(filter(None, (obstacle(each) for each, *_ in wanted))):
+        print(f"warploom: some of these calls have no kernel, since {reason}", file=sys.stderr)
+    found = (
+        default_kernel(each, kind, arch, deterministic)
         for arch in architectures
-        for plain, features in _problems(arguments)
-        for problem in _serving_problems(plain, arguments, features)
+        for each, kind, deterministic in wanted
+        if not obstacle(each)
     )
     appends = (append_kernel(arch, *dtypes) for arch in architectures for dtypes in _append_dtypes(arguments))
-    return list(dict.fromkeys([*found, *serving, *filter(None, appends)]))
+    return list(dict.fromkeys([*found, *filter(None, appends)]))
+
+
+def _of_flags(arguments: argparse.Namespace) -> Iterator[Call]:
+    for plain, features in _problems(arguments):
+        for group in [1, signature.TRAINING_PACK] if arguments.serving else [1]:
+            grouped = plain._replace(q=plain.q.expand(-1, -1, group, -1))
+            yield Call(grouped, "qv" not in features, "deterministic" in features)
+
+
+def of_model(arguments: argparse.Namespace) -> Iterator[Call]:
+    for call in model.calls(model.rehearsal_of(arguments), arguments.dtypes):
+        yield call
+        if "deterministic" in arguments.features:
+            yield call._replace(deterministic=True)
+
+
+def _served(
+    calls: list[Call], arguments: argparse.Namespace
+) -> Iterator[tuple[Problem, list[int], list[str]]]:
+    """The plain calls that a server would make on its pages, with their groups and their features."""
+    if not arguments.model:
+        yield from ((plain, arguments.groups, features) for plain, features in _problems(arguments))
+        return
+    for call, features in itertools.product(calls, _subsets(arguments.features)):
+        if (problem := call.problem).serving:
+            yield problem, [problem.q.shape[-2] // problem.k.shape[-2]], features
+
+
+def _subsets(features: list[str]) -> Iterator[list[str]]:
+    switches: list[tuple[list[str], list[str]]] = [([], [name]) for name in dict.fromkeys(features)]
+    return (list(itertools.chain(*chosen)) for chosen in itertools.product(*switches))
 
 
 def _problems(arguments: argparse.Namespace) -> Iterator[tuple[Problem, list[str]]]:
-    switches: list[tuple[list[str], list[str]]] = [([], [name]) for name in dict.fromkeys(arguments.features)]
     axes = arguments.dims, arguments.dtypes, arguments.masks, arguments.layouts
-    for (qk_dim, v_dim), dtype, mask, layout, *chosen in itertools.product(*axes, *switches):
-        features = list(itertools.chain(*chosen))
+    for (qk_dim, v_dim), dtype, mask, layout, features in itertools.product(
+        *axes, _subsets(arguments.features)
+    ):
         keys, batch = 2 if layout == "unequal" else 1, signature.SHORT_BATCH if "short" in features else 1
         q, k, v = (
             torch.empty(batch, rows, 1, dim, dtype=getattr(torch, dtype), device="meta")
             for rows, dim in ((1, qk_dim), (keys, qk_dim), (keys, v_dim))
         )
-        options = {name: value for feature in features for name, value in _FEATURES[feature].items()}
+        options = {name: value for feature in features for name, value in _FEATURES.get(feature, {}).items()}
         used = torch.empty(batch, dtype=torch.int32, device="meta") if layout == "packed" else None
         masking = {"window_size": (1, 0)} if mask == "window" and "short" in features else _MASKS[mask]
         plain = make_problem(q, k, v, seqused_k=used, **masking, **options)
@@ -125,25 +134,25 @@ def _with_data(plain: Problem, features: list[str]) -> Problem:
         extras = extras._replace(plan=MaskPlan(some, some, 1, 1, is_sparse="sparse-mask" in features))
     if not plain.ragged and {"bias", "fp32-bias"} & set(features):
         extras = extras._replace(bias=some.float() if "fp32-bias" in features else some)
+    if "key-indices" in features:
+        extras = extras._replace(key_indices=some)
+    if "qv" in features:
+        extras = extras._replace(qv=some)
     dropout = Dropout(0.5, some) if "dropout" in features else None
     return plain._replace(
         extras=extras if any(each is not None for each in extras) else None, dropout=dropout
     )
 
 
-def _in_groups(plain: Problem, groups: list[int]) -> Iterator[Problem]:
-    return (plain._replace(q=plain.q.expand(-1, -1, group, -1)) for group in groups)
-
-
 def _serving_problems(
-    plain: Problem, arguments: argparse.Namespace, features: list[str]
+    plain: Problem, groups: list[int], arguments: argparse.Namespace, features: list[str]
 ) -> Iterator[Problem]:
     """Both the decode kernel and the tiled one."""
-    if plain.precise or not arguments.page_sizes:
+    if plain.precise:
         return
     if "draft" in features:
         plain = plain._replace(extras=(plain.extras or Extras())._replace(draft_mask=plain.q.new_empty(0)))
-    axes = arguments.page_sizes, arguments.groups, arguments.caches, (1, decoding.MOST_ROWS + 1)
+    axes = arguments.page_sizes, groups, arguments.caches, (1, decoding.MOST_ROWS + 1)
     for page_size, group, cache, rows in itertools.product(*axes):
         q_dtype, cache_dtype = _CACHES[cache]
         q = plain.q.new_empty((1, rows, group, plain.q.shape[-1]), dtype=q_dtype)
@@ -164,22 +173,3 @@ def _append_dtypes(arguments: argparse.Namespace) -> Iterator[tuple[torch.dtype,
         q, stored = (dtype or model for dtype in _CACHES[cache])
         for new, tables in itertools.product((q, model), ((), (model,), (torch.float32,))):
             yield q, stored, new, new, *tables
-
-
-def positive(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def _page_size(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a positive integer")
-    return int(text)
-
-
-def _head_dims(text: str) -> tuple[int, int]:
-    parts, most = text.split("/"), tuning.MAX_HEAD_DIM
-    if len(parts) > 2 or not all(part.isdecimal() and 0 < int(part) <= most for part in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a head dim from 1 to {most}, or two like 192/128")
-    return int(parts[0]), int(parts[-1])

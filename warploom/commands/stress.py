@@ -9,51 +9,11 @@ from pathlib import Path
 from rich.console import Console
 
 from warploom import stress
-from warploom.interface.targets import ARCHITECTURES
 from warploom.stress import heatmap
 from warploom.stress.case import is_out_of_memory
 from warploom.stress.runner import plan
-from warploom.stress.settings import DTYPES, LAYOUTS, Settings
+from warploom.stress.settings import Settings
 from warploom.stress.text import printable
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--impl",
-        action="append",
-        default=[],
-        help="precise, default, sdpa or module:function, then any ,option=value; repeat it to compare "
-        "(default: precise, and with --inputs default too)",
-    )
-    add("--only", action="extend", nargs="+", default=[], metavar="CASE", help="starts of names, or patterns")
-    add("--list", action="store_true", help="print the cases' names and stop")
-    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    add("--emulate", choices=ARCHITECTURES, help="run warploom's kernels on the CPU, not its reference path")
-    add("--dtype", choices=DTYPES, help="(default: float16 if --inputs has it, or else bfloat16)")
-    add("--budget", type=float, help="the relative L2 error allowed (default: %(default)s)")
-    add("--timeout", type=float, help="seconds for a case in a child process (default: %(default)s)")
-    add("--json", type=Path, metavar="FILE", help="write every result")
-    add("--heatmap", type=Path, metavar="FILE", help="draw the errors as .png, .svg or .pdf")
-
-    add = parser.add_argument_group("generated tensors").add_argument
-    add("--lengths", type=int, nargs="+", metavar="N", help="for the value families (default: %(default)s)")
-    add("--dim", type=int, help="(default: %(default)s)")
-    add("--heads", type=int, help="(default: %(default)s)")
-    add("--kv-heads", type=int, help="(default: as many as --heads)")
-    add("--seed", type=int, help="(default: %(default)s)")
-
-    add = parser.add_argument_group("your own tensors").add_argument
-    add("--inputs", metavar="FILE", help="a .safetensors or .pt file with q, k, v and d_out, up to 16 GiB")
-    add(
-        "--layout",
-        choices=LAYOUTS,
-        help="the order of batch, length, heads and dim (default: blhd, if plain)",
-    )
-    add("--causal", action="store_true", help="apply a causal mask")
-    add("--softmax-scale", type=float, help="(default: 1 / sqrt(dim))")
-    parser.set_defaults(**{each.name: each.default for each in fields(Settings)})
-    parser.set_defaults(dtype=None, layout=None)  # a file is read differently if these are not given
 
 
 def run(arguments: argparse.Namespace) -> int:

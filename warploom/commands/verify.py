@@ -8,46 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warploom.commands import selection
-from warploom.interface import targets
 from warploom.store import bundle
 from warploom.store.files import write_atomically
+from warploom.usage.checks import GPU_TIMEOUT, TOY_TIMEOUT
 
 if TYPE_CHECKING:
     from warploom.harness.child import Child
     from warploom.verify.report import Report
 
-_GPU_TIMEOUT, _TOY_TIMEOUT = 20, 120
 _PATIENCE_WITHOUT_COMPILES = 100
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--emulate",
-        choices=targets.ARCHITECTURES,
-        help="run this architecture's kernels on the CPU, at small sizes",
-    )
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME",
-        help="run these steps alone: a whole name or a part of one, such as causal-128, backward or time",
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every result here, as it comes")
-    parser.add_argument(
-        "--seconds", type=_seconds, metavar="N", help="stop after this long, and list the rungs that are left"
-    )
-    parser.add_argument(
-        "--timeout",
-        type=selection.positive,
-        metavar="N",
-        help=f"seconds after which a kernel has hung (default: {_GPU_TIMEOUT}; emulated, {_TOY_TIMEOUT})",
-    )
-    parser.epilog = (
-        "The status is 0 if every check that ran passed, 1 if a check failed, and 2 if the run did."
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -55,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from warploom.harness.child import Child, Failure
     from warploom.verify.report import FAILED_RUN
 
-    with Child(_TOY_TIMEOUT, fresh=True) as child:
+    with Child(TOY_TIMEOUT, fresh=True) as child:
         try:
             report = _planned(arguments, child)
             _save(report, arguments.json)
@@ -67,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
             return FAILED_RUN
-        child.timeout = arguments.timeout or (_TOY_TIMEOUT if report.place.toy else _GPU_TIMEOUT)
+        child.timeout = arguments.timeout or (TOY_TIMEOUT if report.place.toy else GPU_TIMEOUT)
         if bundle.active() and not report.place.toy:
             child.patience = _PATIENCE_WITHOUT_COMPILES
         finished = _climb(report, child, deadline, arguments.json)
@@ -142,12 +111,3 @@ def _try_to_save(report: "Report", path: Path | None, quietly: bool) -> bool:
             print(f"warploom verify: {error}", file=sys.stderr)
         return False
     return True
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 <= (value := float(text)) < math.inf:
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")

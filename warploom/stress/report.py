@@ -121,7 +121,7 @@ class Report:
                 yield _text(f"  skipped because {reason}")
         if self.reading is not None:
             yield from map(_text, self.reading.lines(self.settings))
-        if advice := self._advice():
+        if advice := self._advice() or self._hint():
             yield Text(advice, style="bold")
 
     def _by_implementation(self) -> dict[str, list[Result]]:
@@ -139,6 +139,21 @@ class Report:
             )
             table.add_row(Text(topic), *cells)
         return table
+
+    def _hint(self) -> str | None:
+        """What a newcomer would misread in a run on the generated cases."""
+        if self.settings.inputs is not None:
+            return None
+        if self._by_implementation().keys() == {"precise"}:
+            return "This tested precise=True, which calls must ask for. --impl default tests a plain call."
+        if any(
+            each.implementation == "default" and each.case.startswith("values/") for each in self.failures
+        ):
+            return (
+                "These values are made to break the usual flash backward, which a plain call has too. "
+                "precise=True is for such inputs, and --inputs tells whether your model has them."
+            )
+        return None
 
     def _advice(self) -> str | None:
         """The answer to "does my model need precise?"."""

@@ -72,14 +72,17 @@ def plan(given: dict[str, Any], only: str | Sequence[str]) -> tuple[Settings, li
 
 
 def _select(cases: list[Case], only: str | Sequence[str]) -> list[Case]:
-    patterns = [only] if isinstance(only, str) else list(only)
+    """Whole parts of a name come first, so that a length of 1 does not bring 127 along."""
+    patterns, chosen = [only] if isinstance(only, str) else list(only), set[str]()
     for pattern in patterns:
-        if not any(_matches(case, pattern) for case in cases):
+        found = [case.name for case in cases if _matches(case, pattern)]
+        if not (found := found or [case.name for case in cases if pattern and case.name.startswith(pattern)]):
             groups = ", ".join(dict.fromkeys(case.name.partition("/")[0] for case in cases))
             raise ValueError(
                 f"only: no case matches {pattern!r}; names start with {groups}, as {cases[0].name}"
             )
-    return [case for case in cases if not patterns or any(_matches(case, each) for each in patterns)]
+        chosen.update(found)
+    return [case for case in cases if not patterns or case.name in chosen]
 
 
 def _matches(case: Case, pattern: str) -> bool:

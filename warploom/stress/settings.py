@@ -9,10 +9,10 @@ import torch
 
 from warploom.interface.targets import ARCHITECTURES
 from warploom.stress.families import MIN_DIM
+from warploom.usage.checks import EDGE_LENGTHS
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 LAYOUTS = ("blhd", "bhld")
-EDGE_LENGTHS = (0, 1, 63, 64, 65, 127, 128, 129, 192)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def tune(
     jobs: list[Job],
     table: Path,
     timeout: float,
-    trial: Callable[[KernelSpec, Workload, str], Outcome] = try_candidate,
+    trial: Callable[[KernelSpec, Workload, str, str], Outcome] = try_candidate,
 ) -> Iterator[tuple[Job, Config, Outcome]]:
     """Yields each trial as it ends. A kernel's entry is written once its last has."""
     journal = Journal(table)
@@ -122,7 +122,8 @@ def tune(
                 spec = job.spec._replace(config=config)
                 key = f"{cache.entry_path(spec).stem} {job.device_name} {job.how} {job.sizes}"
                 outcome = journal.outcome(
-                    key, partial(_in_child, child, partial(trial, spec, job.call, job.device))
+                    key,
+                    partial(_in_child, child, partial(trial, spec, job.call, job.device, job.device_name)),
                 )
                 if not outcome.rejected:
                     rates[config] = outcome.tflops

@@ -14,7 +14,7 @@ from warploom.interface import targets
 from warploom.kernels.spec import KernelSpec
 from warploom.native import cubin
 from warploom.timing.call import seconds
-from warploom.timing.chips import CHIPS
+from warploom.timing.chips import CHIPS, GPUS
 
 _NARROW_WINDOW, _WIDE_WINDOW = 127, 4095
 
@@ -51,8 +51,8 @@ def kernel_of(spec: KernelSpec, workload: Workload) -> KernelSpec:
     return workload.spec(spec.pass_, spec.arch, spec.config)
 
 
-def try_candidate(spec: KernelSpec, call: Workload, device: str) -> Outcome:
-    """On the CPU, the check is emulated and the time is modelled. A kernel is checked before it is timed."""
+def try_candidate(spec: KernelSpec, call: Workload, device: str, gpu: str = "") -> Outcome:
+    """A kernel is checked before it is timed. On the CPU, that is emulated, and `gpu`'s time is modelled."""
     kernel = kernel_of(spec, call)
     code = targets.compiled(kernel).cubin
     if spilled := max(each.stack_bytes for each in cubin.resources(code).values()):
@@ -61,7 +61,7 @@ def try_candidate(spec: KernelSpec, call: Workload, device: str) -> Outcome:
         _judge(kernel, small_call(kernel), device)
     except Wrong as error:
         return Outcome(rejected=f"is wrong: {error}")
-    time = _modelled(kernel, call) if device == "cpu" else _measured(kernel, call, device)
+    time = _modelled(kernel, call, gpu) if device == "cpu" else _measured(kernel, call, device)
     return Outcome(call.flops(spec.pass_) / time / 1e12)
 
 
@@ -84,10 +84,10 @@ def _judge(spec: KernelSpec, workload: Workload, device: str) -> None:
     judge(workload, results, exact)
 
 
-def _modelled(spec: KernelSpec, call: Workload) -> float:
+def _modelled(spec: KernelSpec, call: Workload, gpu: str) -> float:
     from warploom.harness import modelled  # it loads the DSL, which a GPU with a bundle can do without
 
-    chip = CHIPS[spec.arch]
+    chip = GPUS.get(gpu, CHIPS[spec.arch])
     return seconds(modelled.stages(call, spec.pass_, chip, config=spec.config), chip)
 
 

@@ -7,9 +7,10 @@ from warploom.stress.case import Case
 from warploom.stress.families import FAMILIES, ROUND_ONE_WAY
 from warploom.stress.inputs import Inputs
 from warploom.stress.scoring import judge
-from warploom.stress.settings import EDGE_LENGTHS, Settings
+from warploom.stress.settings import Settings
 from warploom.stress.subject import Subject
 from warploom.stress.verdict import Verdict
+from warploom.usage.checks import EDGE_LENGTHS
 
 Build = Callable[[Subject], Inputs]
 
