@@ -111,7 +111,8 @@ def test_signatures_are_the_installed_fa4s():
         names = [each.arg for each in theirs.args] + [f"*{each.arg}" for each in theirs.kwonlyargs]
         defaults = [f"={ast.unparse(each)}".replace(" ", "") for each in theirs.defaults + theirs.kw_defaults]
         defaults = [""] * (len(names) - len(defaults)) + defaults
-        assert signature(getattr(fa4, name)) == list(map(str.__add__, names, defaults))
+        earlier = [f"*{x}_descale=None" for x in "qkv" if name == "_flash_attn_fwd"]
+        assert signature(getattr(fa4, name)) == [*map(str.__add__, names, defaults), *earlier]
 
 
 @pytest.mark.parametrize(
@@ -233,6 +234,7 @@ def test_fp8_scales():
     for out in (
         fa3.flash_attn_func(*operands, None, False, None, *scales),
         fa4.flash_attn_func(*operands, scales=fa4.TensorwiseScales(*scales))[0],
+        fa4._flash_attn_fwd(*operands, q_descale=scales[0], k_descale=scales[1], v_descale=scales[2])[0],
     ):
         assert out.dtype == torch.bfloat16
         assert_within(OUT_BUDGET, [out], [expected])

@@ -102,8 +102,20 @@ def _flash_attn_fwd(
     gather_bwd_recompute_p: bool = False,
     *,
     config: Any = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, None, None, None]:
-    """Returns out, the LSE, and three things that only the peer's own backward needs."""
+    """Returns out, the LSE, and three things that only the peer's own backward needs.
+
+    The descales are how its earlier releases took `scales`.
+    """
+    if not (q_descale is k_descale is v_descale is None):
+        if scales is not None:
+            raise ValueError(
+                "scales is given beside q_descale, k_descale or v_descale: give one or the other"
+            )
+        scales = TensorwiseScales(q_descale, k_descale, v_descale)
     refuse(score_mod=score_mod, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors)
     refuse(aux_tensors=aux_tensors, aux_scalars=aux_scalars, config=config)
     check_switches(mma_pv_is_rs=mma_pv_is_rs, intra_wg_overlap=intra_wg_overlap, pack_gqa=pack_gqa)
