@@ -233,3 +233,38 @@ def test_apply_rotary_emb(interleaved):
     assert_same(own, expected.flatten(0, 1))
     with pytest.raises(ValueError, match="cos has 20 positions"):
         _rotary.apply_rotary_emb(Q, *tables, False, 12)
+
+
+def fa2s_passes(q, k, v):
+    common, buffers = (0.25, 0.3, True, -1, -1, 0.0, None), [torch.empty_like(x) for x in (q, k, v)]
+    out, lse, _, seed = fa2._wrapped_flash_attn_forward(q, k, v, *common, False)
+    fa2._wrapped_flash_attn_backward(q, q, k, v, out, lse, *buffers, *common, False, seed)
+    return out, *buffers
+
+
+def fa3s_passes(q, k, v):
+    buffers = dict(zip(("dq", "dk", "dv"), map(torch.empty_like, (q, k, v)), strict=True))
+    out, lse, *_ = fa3._flash_attn_forward(q, k, v, causal=True)
+    fa3._flash_attn_backward(q, q, k, v, out, lse, is_causal=True, **buffers)
+    return out, *buffers.values()
+
+
+def fa4s_passes(q, k, v):
+    out, lse, *_ = fa4._flash_attn_fwd(q, k, v, causal=True, return_lse=True)
+    return out, *fa4._flash_attn_bwd(q, k, v, out, q, lse, causal=True)
+
+
+def vllms_call(q, k, v):
+    return vllm.flash_attn_varlen_func(
+        *(x.flatten(0, 1) for x in (q, k, v)), 13, CU[0], 8, CU[1], causal=True
+    )
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("function", [fa2s_passes, fa3s_passes, fa4s_passes, vllms_call])
+def test_the_private_calls_compile_to_one_graph(function):
+    results = []
+    for each in function, capture(function, None, "aot_eager"):
+        torch.manual_seed(0)
+        results.append(each(Q, K, V))
+    assert_identical(*results)
