@@ -32,7 +32,7 @@ from warploom import compat
 
 Test = Callable[..., None]
 
-# The tests of score_mod, mask_mod and block sparsity are left out: they write parts of the peer's kernels.
+# The tests of score_mod, mask_mod and block sparsity are left out: warploom refuses those options.
 FILES = {
     "fa2": ["tests/test_flash_attn.py"],
     "fa3": ["hopper/test_flash_attn.py"],

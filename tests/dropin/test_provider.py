@@ -13,6 +13,7 @@ from tests.dropin.inputs import GRADIENT_BUDGET, assert_within, leaves, normal
 from tests.kernels.machine import Machine
 from tests.masks.cases import SEED, dropout_factors
 from tests.tracing import ints
+from warploom import compat
 from warploom.integrations import sdpa
 from warploom.interface import notices
 
@@ -84,6 +85,13 @@ def test_it_survives_the_layers_of_torchtitan(theirs, name):
     assert not is_active()
     attention.activate_flash_attention_impl(name)
     assert theirs.call_count == 1
+
+
+def test_an_installed_peers_name_activates_it(theirs, own_imports):
+    compat.install("fa4")
+    attention.activate_flash_attention_impl("FA4")
+    assert is_active()
+    assert not theirs.called
 
 
 def test_any_other_provider_replaces_it(theirs):
