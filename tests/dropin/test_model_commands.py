@@ -70,11 +70,12 @@ def test_a_model_with_its_own_attention_has_nothing_to_compile(saved, capsys):
         ("qwen2_vl", "judged by its sizes alone"),
         ("t5", "causal, a bias, dropout"),
         ("whisper", "generation: every call"),
+        ("zaya", "generation: every call"),
     ],
 )
 def test_a_model_of_its_real_width_reaches_the_kernels(family, expected, saved, capsys):
     small = {"pixtral": {"image_size": 64}, "qwen2_vl": {"text_config": {"num_hidden_layers": 2}}}
-    small["deepseek_v4"] = {"num_hidden_layers": 4}
+    small |= {"deepseek_v4": {"num_hidden_layers": 4}, "zaya": {"num_hidden_layers": 2}}
     text = "\n".join(report(saved(family, **small.get(family, {})), capsys))
     assert expected in text
     assert "every call goes to a kernel" in text

@@ -94,13 +94,18 @@ def _build(config: PreTrainedConfig) -> PreTrainedModel:
 def _rehearse(model: PreTrainedModel, recorder: Recorder, result: Rehearsal) -> None:
     names = {module: name for name, module in model.named_modules()}
     reached: set[torch.nn.Module] = set()
+    skipped: dict[torch.nn.Module, Any] = {}
 
     def layer_of(module: torch.nn.Module) -> Layer:
         return result.layers.setdefault(names.get(module, ""), Layer(type(module).__name__, True))
 
     def play(chosen: Iterable[Use], reports: bool = False) -> None:
         for use in chosen:
-            if (error := _play(model, use, recorder)) and reports:
+            with shortcuts.skipping(skipped):
+                error = _play(model, use, recorder)
+            if error and skipped:  # the shortcuts may be to blame
+                error = _play(model, use, recorder)
+            if error and reports:
                 what = f"{'training' if use.trains else 'generation'} ({use.batch})"
                 result.failures[error] = list(dict.fromkeys([*result.failures.get(error, ()), what]))
             for record in recorder.records if not error else ():
@@ -112,11 +117,12 @@ def _rehearse(model: PreTrainedModel, recorder: Recorder, result: Rehearsal) -> 
     with shortcuts.noting_shapes(model) as shapes:
         play(chosen[:1], reports=True)
     if reached or callers:
-        shortcuts.skip(shapes, {*reached, *callers})
+        skipped |= shortcuts.skippable(shapes, {*reached, *callers})
         play(chosen[1:], reports=True)
     for tower in names:
         if isinstance(tower, PreTrainedModel) and tower is not model and not reached & set(tower.modules()):
             play(uses.of_tower(tower))
+    skipped.clear()
     for module in callers:
         if module not in reached:
             layer_of(module).is_guessed = True

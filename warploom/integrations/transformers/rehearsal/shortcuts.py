@@ -29,11 +29,25 @@ def noting_shapes(model: Module) -> Iterator[dict[Module, Any]]:
             hook.remove()
 
 
-def skip(found: dict[Module, Any], attending: Collection[Module]) -> None:
-    """From now on those modules, such as experts and state-space layers, only return zeros."""
-    for module, rest in found.items():
-        if next(module.parameters(), None) is not None and not any(x in attending for x in module.modules()):
-            module.forward = _zeros(rest)
+def skippable(found: dict[Module, Any], attending: Collection[Module]) -> dict[Module, Any]:
+    """Those that have weights and no attention, such as experts and state-space layers."""
+    return {
+        module: rest
+        for module, rest in found.items()
+        if next(module.parameters(), None) is not None and not any(x in attending for x in module.modules())
+    }
+
+
+@contextmanager
+def skipping(modules: dict[Module, Any]) -> Iterator[None]:
+    """They only return zeros."""
+    for module, rest in modules.items():
+        module.forward = _zeros(rest)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del module.forward
 
 
 def _zeros(rest: Any) -> Callable[..., Any]:

@@ -81,7 +81,7 @@ def of_layer(layer: torch.nn.Module, attend: Callable[..., Any]) -> Iterator[Use
     padding = BandMask((2, 1, LENGTH, LENGTH), q.dtype, q.device, tokens=(_INDEX > 2).expand(2, -1))
     run = partial(attend, layer, q.requires_grad_(), k, k.clone())
     yield Use(True, "plain", partial(run, None))
-    yield Use(True, "packed", partial(run, None, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets))
+    yield Use(True, "packed", partial(run, None, is_causal=False, **dict.fromkeys(_OFFSETS, offsets)))
     yield Use(True, "padded", partial(run, padding))
 
 

@@ -14,7 +14,7 @@ from warploom.integrations.transformers import NAME
 
 _CPU = torch.device("cpu")
 _SMALL = 2**16  # elements. Such a tensor is cheaper to hold than to stand in for.
-_MAKERS = "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM", "AutoModel"
+_MAKERS = "AutoModelForImageTextToText", "AutoModelForCausalLM", "AutoModel"
 # These decide no attention call. At their real values, the PyTorch forms of some layers take gigabytes.
 _SCAN_CHUNKS = "chunk_size", "mamba_chunk_size"
 
@@ -97,7 +97,7 @@ def _class_of(config: PreTrainedConfig) -> Any:
     for name in config.architectures or ():
         if getattr(getattr(transformers, str(name), None), "config_class", None) is type(config):
             return getattr(transformers, name)
-    for maker in _MAKERS:
+    for maker in ("AutoModelForSeq2SeqLM",) * config.is_encoder_decoder + _MAKERS:
         if found := getattr(transformers, maker)._model_mapping.get(type(config), None):
             return found[0] if isinstance(found, tuple | list) else found
-    raise ValueError(f"transformers has no model of the type {config.model_type!r}")
+    raise ValueError("its `architectures` names no class of transformers")
