@@ -66,6 +66,8 @@ def test_a_model_with_its_own_attention_has_nothing_to_compile(saved, capsys):
         ("deepseek_v4", "heads 64/1, head dim 512, sinks, its own mask"),
         ("gemma3", "SiglipAttention: heads 12/12, head dim 64"),
         ("gemma4", "head dim 512, causal"),
+        ("clip", "CLIPAttention: heads 8/8, head dim 64, causal"),
+        ("paligemma", "SiglipAttention"),
         ("pixtral", "PixtralAttention"),
         ("qwen2_vl", "judged by its sizes alone"),
         ("t5", "causal, a bias, dropout"),

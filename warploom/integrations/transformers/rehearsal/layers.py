@@ -86,9 +86,11 @@ def _build(config: PreTrainedConfig) -> PreTrainedModel:
     try:
         return weightless.build(config)
     except Exception as error:  # of the model's own code
-        is_table = isinstance(error, KeyError) and error.args == (NAME,)
-        cause = "it has a table of its own attention classes" if is_table else weightless.brief(error)
-        raise ValueError(f"{config.model_type} cannot be loaded with warploom: {cause}") from error
+        if isinstance(error, KeyError) and error.args == (NAME,):
+            message = "cannot be loaded with warploom: it has a table of its own attention classes"
+        else:
+            message = f"cannot be built from this configuration: {weightless.brief(error)}"
+        raise ValueError(f"{config.model_type} {message}") from error
 
 
 def _rehearse(model: PreTrainedModel, recorder: Recorder, result: Rehearsal) -> None:
@@ -113,15 +115,17 @@ def _rehearse(model: PreTrainedModel, recorder: Recorder, result: Rehearsal) -> 
                 layer = layer_of(record.layer)
                 (layer.training if use.trains else layer.generation).append(record)
 
-    callers, chosen = [module for module in names if _calls_us(module)], list(uses.of_model(model))
+    classes = set(filter(_calls_us, {type(x) for x in names if not isinstance(x, PreTrainedModel)}))
+    callers = [module for module in names if type(module) in classes]
+    chosen = list(uses.of_model(model)) if callers else []
     with shortcuts.noting_shapes(model) as shapes:
         play(chosen[:1], reports=True)
-    if reached or callers:
-        skipped |= shortcuts.skippable(shapes, {*reached, *callers})
-        play(chosen[1:], reports=True)
-    for tower in names:
-        if isinstance(tower, PreTrainedModel) and tower is not model and not reached & set(tower.modules()):
-            play(uses.of_tower(tower))
+    skipped |= shortcuts.skippable(shapes, {*reached, *callers})
+    play(chosen[1:], reports=True)
+    for tower in names:  # those that the text alone does not reach
+        if isinstance(tower, PreTrainedModel) and tower is not model:
+            inner = set(tower.modules())
+            play(uses.of_model(tower) if inner.intersection(callers) and not inner & reached else ())
     skipped.clear()
     for module in callers:
         if module not in reached:
@@ -147,9 +151,11 @@ def _play(model: PreTrainedModel, use: Use, recorder: Recorder) -> str | None:
     return None
 
 
-def _calls_us(module: torch.nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+def _calls_us(layer: type[torch.nn.Module]) -> bool:
+    methods = (inspect.unwrap(each) for _, each in inspect.getmembers_static(layer, inspect.isfunction))
+    return any(
+        "ALL_ATTENTION_FUNCTIONS" in each.__code__.co_names for each in methods if inspect.isfunction(each)
+    )
 
 
 @contextmanager

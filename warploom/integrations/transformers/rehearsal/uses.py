@@ -29,7 +29,7 @@ def _padded(is_token: Tensor) -> dict[str, Any]:
 
 def of_model(model: PreTrainedModel) -> Iterator[Use]:
     takes = inspect.signature(model.forward).parameters
-    if (source := _main_inputs(model)) is None:
+    if (source := _main_inputs(model)) is None or hasattr(model, "get_text_features"):  # CLIP is only towers
         return
     left, right = _padded(_INDEX >= 3), _padded(_INDEX < LENGTH - 3)
     batches: dict[str, dict[str, Any]] = {"plain": {}}
@@ -45,7 +45,7 @@ def of_model(model: PreTrainedModel) -> Iterator[Use]:
     if spans and "input_ids" in source and "vision_config" in model.config.sub_configs:
         for inputs in *batches.values(), *prompts.values():
             inputs[spans] = torch.zeros_like((source | inputs)["input_ids"])
-        image = {spans: ((_INDEX > 3) & (_INDEX < 9)).long().expand(2, -1)}
+        image = {spans: (_INDEX > LENGTH // 2).long().expand(2, -1)}
         for inputs in batches, prompts:
             inputs |= {"with images": image, "with images, padded": left | image}
 
@@ -61,12 +61,6 @@ def of_model(model: PreTrainedModel) -> Iterator[Use]:
         yield Use(False, name, run)
         if model._can_compile_fullgraph:  # which is how transformers says that it takes a static cache
             yield Use(False, f"{name}, static cache", partial(run, cache_implementation="static"))
-
-
-def of_tower(tower: PreTrainedModel) -> Iterator[Use]:
-    """A part that the text alone does not reach."""
-    if (inputs := _main_inputs(tower)) is not None:
-        yield Use(True, "plain", partial(tower, **inputs))
 
 
 def of_layer(layer: torch.nn.Module, attend: Callable[..., Any]) -> Iterator[Use]:
