@@ -231,6 +231,14 @@ def test_a_decoding_step_waits_only_to_read_its_padding(kind, mask, count):
     assert waits.count == count
 
 
+@torch.no_grad()
+def test_a_padded_prompt_on_a_static_cache_waits_at_most_twice():
+    model = tiny("llama")
+    with Waits() as waits:
+        model(tokens(2, 20), left_padded(), cache=StaticCache(config=model.config, max_cache_len=32))
+    assert 1 <= waits.count <= 2
+
+
 def tower(width=32):
     torch.manual_seed(0)
     sizes = {"depth": 2, "hidden_size": width, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 16}
@@ -390,6 +398,19 @@ def test_both_passes_on_the_kernels_are_as_exact_as_eager_attention_in_bf16(case
         ours, *(results("eager", x) for x in (torch.bfloat16, torch.float32)), strict=True
     ):
         assert (one - exact).norm() < 1.25 * (eager - exact).norm()
+
+
+@pytest.mark.wide
+@torch.no_grad()
+def test_the_kernels_read_each_groups_lists_and_heads_in_place():
+    q, k, v = (x.bfloat16() for x in normal((2, 4, 20, 64), (2, 2, 20, 64), (2, 2, 20, 64)))
+    options = {"attention_mask": None, "indices": tokens(2, 2, 20, 6) % 21 - 1}
+    with warploom.emulate("sm90") as device:
+        out, _ = attention(torch.nn.Module(), q, k, v, **options)
+    assert sum(launch.mma_flops > 0 for launch in device.launches) == 2
+    assert_within(
+        0.005, [out], [attention(torch.nn.Module(), q.double(), k.double(), v.double(), **options)[0]]
+    )
 
 
 @pytest.mark.wide
