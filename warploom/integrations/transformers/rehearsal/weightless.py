@@ -68,6 +68,8 @@ def read_config(source: str) -> PreTrainedConfig:
 
 
 def brief(error: BaseException) -> str:
+    if isinstance(error, KeyError):  # its text is only the key
+        return f"nothing is known by the name {error}"
     return " ".join(str(error).split("\n\n")[0].split())[:300] or type(error).__name__
 
 
