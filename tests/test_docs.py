@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LANGUAGES = {"python", "sh", "json", "text", "mermaid"}
 MARKS = {
     "drop-in.md": pytest.mark.wide,  # it downloads a model
+    "transformers.md": pytest.mark.wide,  # its process would import transformers again
 }
 # What `torchrun` sets for a job of one process. Port 0 is any free one.
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

@@ -150,6 +150,7 @@ def test_block_indices_are_refused_where_no_layer_shows_the_padding(monkeypatch)
         sweep.build("minimax_m3_vl_text", "warploom")(tokens(1, 20))
 
 
+@pytest.mark.wide
 @pytest.mark.filterwarnings("error:warploom")
 @torch.no_grad()
 def test_a_model_with_a_padding_mask_is_still_one_graph():
