@@ -16,14 +16,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import warploom
 from benchmarks import emulated_fa4
 from benchmarks.capture_attention import MODEL, capture
-from warploom.native import sass
+from warploom.harness import modelled
+from warploom.harness.workload import Workload
 from warploom.stress import heatmap
 from warploom.stress.baselines import baselines
 from warploom.stress.families import generate
 from warploom.stress.implementations import sdpa
 from warploom.stress.inputs import OPERANDS, RESULTS, Inputs
+from warploom.timing.call import seconds
+from warploom.timing.chips import GPUS
 
 ARCHITECTURES = "sm90", "sm100"
+CARDS = {"sm90": "H100", "sm100": "B200"}
 BUDGET = 0.01
 FAMILIES = [
     "normal",
@@ -36,12 +40,12 @@ FAMILIES = [
     "one-hot-16",
     "ties",
 ]
-ERROR_TOKENS, COST_TOKENS = 256, 512
+ERROR_TOKENS, COST_TOKENS = 256, 1024
 
 
 def both_passes(attend: Callable[..., Tensor], inputs: Inputs) -> tuple[Tensor, ...]:
     leaves = [x.detach().requires_grad_() for x in inputs.operands[:3]]
-    out = attend(*leaves, causal=True)
+    out = attend(*leaves, causal=inputs.causal)
     return out, *torch.autograd.grad(out, leaves, inputs.d_out)
 
 
@@ -100,21 +104,19 @@ def count(arch: str, dim: int, precise: bool) -> dict[str, float]:
         saved.append(x.nbytes)
         return x
 
-    inputs = generate("normal", COST_TOKENS, heads=1, dim=dim, causal=True)
+    inputs = generate("normal", COST_TOKENS, heads=1, dim=dim)
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x)
     with warploom.emulate(arch) as device, hooks, Allocations() as allocations:
         both_passes(partial(warploom.flash_attn_func, precise=precise), inputs)
-    launches = device.launches
-    forward, backward = (sass.softmax_loops(each.cubin)[0] for each in launches if each.mma_flops)
-    traffic = sum(each.global_bytes_read + each.global_bytes_written for each in launches)
+    call, chip = Workload(((4096, 4096),) * 4, (32, 8), (dim, dim), {"precise": precise}), GPUS[CARDS[arch]]
+    times = [1e6 * seconds(modelled.stages(call, kind, chip), chip) for kind in call.passes]
     return {
-        "MMA work, both passes, MFLOP": sum(each.mma_flops for each in launches) / 1e6,
-        "SASS instructions for each score, forward": forward.size / forward.scores,
-        "SASS instructions for each score, backward": backward.size / backward.scores,
-        "PTX instructions run by all warps, thousands": sum(each.instructions for each in launches) / 1e3,
+        "Time of the forward, µs": times[0],
+        "Time of the backward, µs": times[1],
+        "Time of both, µs": sum(times),
+        "PTX instructions run by all warps, thousands": sum(x.instructions for x in device.launches) / 1e3,
         "Saved for the backward, bytes a row": sum(saved) / COST_TOKENS,
         "Allocated by both passes, bytes a row": allocations.total / COST_TOKENS,
-        "Global memory traffic, bytes a row": traffic / COST_TOKENS,
     }
 
 
@@ -127,7 +129,7 @@ def compare_costs() -> None:
 
     def change(default: float, precise: float) -> str:
         digits = int(default < 100)
-        return f"{default:.{digits}f} → {precise:.{digits}f} ({precise / default - 1:+.0%})"
+        return f"{default:.{digits}f} → {precise:.{digits}f} ({precise / default - 1:+.1%})"
 
     names, _ = next(iter(columns.values()))
     rows = {name: [change(old[name], new[name]) for old, new in columns.values()] for name in names}

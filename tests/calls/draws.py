@@ -9,6 +9,7 @@ from torch import bfloat16, float16, float32, float64
 
 from tests import oracle
 from tests.kernels.cases import Variant
+from tests.large.cases import lists_for
 from tests.tracing import ints
 
 EDGES = [1, 2, 3, 7, 16, 33, 63, 64, 65, 127, 128, 129, 150]
@@ -34,13 +35,21 @@ def _ranges(rng, case):
     return {"key_ranges": (ends * (EDGES[-1] + 40) - 40).int()}
 
 
+def _is_large(case):
+    return max(case.q.shape[-1], case.v.shape[-1]) > 256
+
+
 def _matrix(rng, case, name):
-    """Only a dense call takes one."""
-    if any("seq" in option for option in case.options):
+    """Only a dense call takes one, and no kernel for large heads takes a bias."""
+    if any("seq" in option for option in case.options) or (name == "bias" and _is_large(case)):
         return {}
     batch, len_q, heads, _ = case.q.shape
     values = _uniform(rng, *(rng.choice([1, side]) for side in (batch, heads, len_q)), case.k.shape[1])
     return {name: values < 0.7 if name == "mask" else (4 * values - 2).masked_fill(values < 0.1, -torch.inf)}
+
+
+def _lists(rng, case):
+    return {"key_indices": lists_for(case.q, EDGES[-1], rng.choice([1, 33, 140]), rng.getrandbits(32))}
 
 
 FEATURES = {
@@ -53,11 +62,12 @@ FEATURES = {
     "ranges": Feature(_ranges, True),
     "matrix": Feature(lambda rng, case: _matrix(rng, case, "mask"), True),
     "bias": Feature(lambda rng, case: _matrix(rng, case, "bias"), True),
+    "lists": Feature(_lists, True),
 }
 
 
 def any_variant(rng, on_kernels):
-    dims = [32, 40, 64, 96, 128, 192, 256] if on_kernels else [4, 8, 24]
+    dims = [32, 40, 64, 96, 128, 192, 256, 320, 512] if on_kernels else [4, 8, 24]
     dtypes = [bfloat16, float16] if on_kernels else [bfloat16, float16, float32, float64]
     dim, mask = rng.choice(dims), rng.choice(["full", "causal", "window"])
     flags = {name: rng.random() < 0.5 for name in ("bottom_right", "ragged", "deterministic")}

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.calls import draws
-from tests.calls.ways import DRIVERS, WRAPPERS
+from tests.calls.ways import DRIVERS, FORWARD, WRAPPERS
 from tests.kernels.cases import CAPPED_LSE_TOLERANCE, CAUSAL, LSE_TOLERANCE, SHARED, Results
 
 # A row may be off by this share of its norm. 16-bit results get three roundings' worth.
@@ -58,7 +58,7 @@ def judge(case, actual, expected):
 
 def check(rng, driver, case, machine=None, compiles=0.3):
     """`compiles` is the chance of torch.compile, which takes seconds."""
-    run, wrappers, lacks = DRIVERS[driver]
+    run, wrappers, lacks = FORWARD if driver == "forward" else DRIVERS[driver]
     case = case._replace(options={name: x for name, x in case.options.items() if name not in lacks})
     chosen = [name for name in wrappers if rng.random() < (compiles if name == "compile" else 0.4)]
     print(chosen, [x if x is None else (x.shape, x.dtype) for x in case[:5]], *case[5:])
@@ -105,3 +105,32 @@ def test_the_shared_kernels(machine, driver, seed):
 def test_any_kernel(machine, driver, seed):
     rng = random.Random(f"{driver} {seed} {machine.arch} any")
     check(rng, driver, draws.draw_case(rng, draws.any_variant(rng, on_kernels=True), shared=False), machine)
+
+
+def with_latent(rng, variant, group=None):
+    case = draws.draw_case(rng, variant, shared=False, group=group, longest_q=33)
+    qv = torch.randn(case.d_out.shape, generator=torch.Generator().manual_seed(rng.getrandbits(32)))
+    options = {name: x for name, x in case.options.items() if name not in ("precise", "softmax_scale")}
+    return case._replace(options={**options, "qv": qv.to(case.q.dtype)})
+
+
+@pytest.mark.parametrize("driver", ["forward", "cache"])
+@seeds(quick=10, wide=100)
+def test_a_latent_on_the_reference_path(driver, seed):
+    rng = random.Random(f"{driver} {seed} latent")
+    check(rng, driver, with_latent(rng, draws.any_variant(rng, on_kernels=False)), compiles=0)
+
+
+@pytest.mark.parametrize("driver", ["forward", "cache"])
+@seeds(quick=0, wide=3)
+def test_large_heads_with_a_latent(machine, driver, seed):
+    rng = random.Random(f"{driver} {seed} {machine.arch} latent")
+    variant = draws.any_variant(rng, on_kernels=True)._replace(dim=rng.choice([32, 64]), v_dim=512)
+    check(rng, driver, with_latent(rng, variant, group=rng.choice([1, 5, 16])), machine)
+
+
+@seeds(quick=0, wide=2)
+def test_dim_512(machine, seed):
+    rng = random.Random(f"{seed} {machine.arch} 512")
+    variant = draws.any_variant(rng, on_kernels=True)._replace(dim=512, v_dim=512)
+    check(rng, "autograd", draws.draw_case(rng, variant, shared=False), machine)

@@ -136,11 +136,11 @@ def _by_func(rng, case, wrap, mapped=False):
 
 def _by_passes(rng, case, wrap):
     operands = dict(zip("qkv", case, strict=False))
-    out, lse = wrap(warploom.flash_attn_forward)(**operands, **case.options)
+    out, lse, state = wrap(warploom.flash_attn_forward)(**operands, **case.options, return_state=True)
     buffers = {
         f"d{name}": torch.full_like(x, torch.nan) for name, x in operands.items() if rng.random() < 0.5
     }
-    upstream = {"out": out, "lse": lse, "d_out": case.d_out, "d_lse": case.d_lse}
+    upstream = {"out": out, "lse": lse, "d_out": case.d_out, "d_lse": case.d_lse, "state": state}
     gradients = wrap(warploom.flash_attn_backward)(
         **upstream, **operands, **buffers, **case.options, deterministic=case.deterministic
     )
@@ -191,8 +191,16 @@ DRIVERS = {
     "is_grads_batched": Driver(partial(_by_autograd, batched=True), ("autocast",)),
     "func.vjp": Driver(_by_func, ("autocast",)),
     "func.vmap": Driver(partial(_by_func, mapped=True), ("autocast",)),
-    "passes": Driver(_by_passes, ("compile", "subclasses", "autocast"), ("precise",)),
+    "passes": Driver(_by_passes, ("compile", "subclasses", "autocast")),
     "cache": Driver(
         _by_cache, ("compile", "subclasses", "autocast"), ("precise", "seqused_q", "mask", "bias")
     ),
 }
+
+
+def _by_forward(rng, case, wrap):
+    results = wrap(warploom.flash_attn_forward)(**dict(zip("qkv", case, strict=False)), **case.options)
+    return Results(*results, None, None, None)
+
+
+FORWARD = Driver(_by_forward, ("compile", "subclasses", "autocast"))  # for calls that have no backward

@@ -16,7 +16,8 @@ from tests import oracle
 from tests.calls.ways import DISGUISES
 from tests.dropin.inputs import GRADIENT_BUDGET, OUT_BUDGET, assert_within, leaves, normal
 from tests.tracing import ints
-from warploom.integrations import ring
+from warploom.integrations import ring, ring_parts
+from warploom.stress.families import generate
 
 
 def compare(group=None, arch=None, zigzag=True, sinks=False, cu=None, **options):
@@ -52,6 +53,29 @@ def compare(group=None, arch=None, zigzag=True, sinks=False, cu=None, **options)
         assert_within(1e-12, gradients[3:], expected[3:])
 
 
+def check_precise(arch, family, sinks=False, cu=None, **options):
+    """Inputs on which the default's dQ is off by 90% or more."""
+    length = 40 * dist.get_world_size()
+    x = generate(family, length, heads=2, kv_heads=1, causal=True)
+    q, k, v, d_out = (each if cu is None else each[0] for each in x.operands)
+    sink = torch.tensor([1.0, 3.0]) if sinks else None
+    own = ..., warploom.ring_positions(length), slice(None), slice(None)
+    inputs = leaves(q[own], k[own], v[own], *[sink] * sinks)
+    with warploom.emulate(arch) if arch else nullcontext() as device:
+        given = {"learnable_sink": inputs[3] if sinks else None, "cu_seqlens": cu, **options}
+        out = warploom.ring_attention(*inputs[:3], causal=True, precise=True, **given)
+        gradients = torch.autograd.grad(out, inputs, d_out[own])
+    assert arch is None or any(each.mma_flops for each in device.launches)
+    options |= {"learnable_sink": sink, "cu_seqlens_q": cu, "cu_seqlens_k": cu, "causal": True}
+    expected = oracle.gradients(q, k, v, d_out, **options)
+    assert out.dtype == q.dtype
+    assert_within(0.01, [out], [oracle.attention(q, k, v, **options)[0][own]])
+    assert_within(0.01, gradients[:3], [each[own] for each in expected[:3]])
+    if sinks:
+        dist.all_reduce(gradients[3])
+        assert_within(0.01, gradients[3:], expected[3:])
+
+
 def check_a_window_shortens_the_way():
     """Without zigzag, a window within one rank's rows needs only the previous rank's keys."""
     tags, pass_on = [], ring._Ring.pass_on
@@ -84,8 +108,8 @@ def check_schedule(size):
     with (
         mock.patch.object(ring._Ring, "pass_on", started),
         mock.patch.object(ring._Transfer, "wait", lambda self: events.append("wait") or wait(self)),
-        mock.patch.object(ring, "flash_attn_forward", computing(ring.flash_attn_forward, 0)),
-        mock.patch.object(ring, "flash_attn_backward", computing(ring.flash_attn_backward, 1)),
+        mock.patch.object(ring_parts, "flash_attn_forward", computing(ring_parts.flash_attn_forward, 0)),
+        mock.patch.object(ring_parts, "flash_attn_backward", computing(ring_parts.flash_attn_backward, 1)),
     ):
         warploom.ring_attention(x, x, x, causal=True).sum().backward()
     forward = "send compute wait " * (size - 1) + "compute "
@@ -190,7 +214,11 @@ def main(file, rank, size, arch=None):
     check_errors(rank)
     check_transforms()
     check_dtensors()
+    check_precise(None, "kv-offset-16", sinks=True)
     if arch:
+        check_precise(arch, "kv-offset-16", sinks=True)
+        check_precise(arch, "one-hot-16")
+        check_precise(arch, "kv-offset-16", cu=ints(0, 25, 40 * size))
         compare(arch=arch, causal=True)
         compare(arch=arch, causal=True, window_size=(15, 0))
         compare(arch=arch, causal=True, window_size=(30, 0), cu=ints(0, 5, 24 * size - 3))

@@ -1,4 +1,4 @@
-"""As test_mutation.py, for the code that only decoding, pages and masks reach."""
+"""As test_mutation.py, for the code that only decoding, pages, masks, large heads and `precise` reach."""
 
 import itertools
 from unittest import mock
@@ -50,17 +50,41 @@ RECIPES = {
         -1,
         ("pages.", "gather.", "loads.", "splits.", "combine.", "schedule."),
     ),
-    "ranges": (_RANGES._replace(deterministic=True), "backward", -1, ("walk.", "schedule.", "gradients.")),
+    "ranges": (
+        _RANGES._replace(deterministic=True),
+        "backward",
+        -1,
+        ("walk.", "schedule.", "prepare.", "finish."),
+    ),
     "mask and bias": (_MASKED, "backward", -1, ("cells.", "bias_gradient.", "gather.")),
+}
+_LARGE = "roles.", "rings.", "feeds.", "gather.", "fold.", "forward."
+_LATENT = Workload(((2, 300), (1, 0)), (16, 1), (64, 512), _CAUSAL, page_size=16, fp8_cache=True, latent=True)
+# Those above are the same on both architectures, and these are not.
+ON_EACH = {
+    "dim 512": (
+        Workload(((40, 300), (0, 9), (3, 0)), (4, 1), (512, 512), packed=True),
+        "forward",
+        -1,
+        _LARGE,
+    ),
+    "top-k of a latent": (_LATENT._replace(listed=200), "forward", -1, _LARGE),
+    "precise": (
+        Workload(((400, 400),), (1, 1), options={**_CAUSAL, "precise": True}),
+        "backward",
+        -1,
+        ("row_sums.", "prepare."),
+    ),
 }
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_mutant(name):
-    """These parts are the same on both architectures."""
-    workload, kind, which, only = RECIPES[name]
-    spec, compiled = workload.kernels(kind, "sm90")[which], targets.compiled
+@pytest.mark.parametrize(
+    ("arch", "name"), [*itertools.product(["sm90"], RECIPES), *itertools.product(["sm90", "sm100"], ON_EACH)]
+)
+def test_every_mutant(arch, name):
+    workload, kind, which, only = (RECIPES | ON_EACH)[name]
+    spec, compiled = workload.kernels(kind, arch)[which], targets.compiled
     workloads = [workload, *[workload._replace(appends=False)] * spec.decode]  # an append leaves none keyless
     calls, binary = [each.operands("cpu").ours(kind) for each in workloads], compiled(spec)
     ptx = without_drifting_lines(binary.ptx)
@@ -72,7 +96,7 @@ def test_every_mutant(name):
             for (schedule, sm_count, seed), call in itertools.product(ATTEMPTS, calls):
                 with (
                     running(number),
-                    warploom.emulate("sm90", schedule=schedule, sm_count=sm_count, seed=seed),
+                    warploom.emulate(arch, schedule=schedule, sm_count=sm_count, seed=seed),
                 ):
                     call()
         except Unsupported:  # the mutant is malformed, which proves nothing
@@ -89,4 +113,4 @@ def test_every_mutant(name):
         *sorted(survivors),
         sep="\n",
     )
-    assert survivors == survivors_of("sm90", name)
+    assert survivors == survivors_of(arch, name)

@@ -93,3 +93,21 @@ def test_the_kernels_for_serving_and_masks_do_not_spill(arch, name):
         assert {each.stack_bytes for each in cubin.resources(cache.get(spec).cubin).values()} == {0}, (
             spec.name
         )
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{name}/{kind}" for name in ("dim-512", "precise-64") for kind in ("forward", "backward")),
+        *(f"{name}/forward" for name in ("latent", "latent-fp8", "top-k")),
+    ],
+)
+def test_large_heads_and_precise_do_not_spill_in_an_interior_loop(arch, name):
+    workload, kind = ladder.rungs(Place(arch, "cpu", arch, 2))[name]
+    binary = cache.get(workload.spec(kind, arch))
+    loops = sass.softmax_loops(binary.cubin)
+    interiors = loops[: 3 if name == "dim-512/backward" else 1]  # it has a kernel for each gradient
+    assert [each.count_of("LDL") + each.count_of("STL") for each in interiors] == [0] * len(interiors)
+    signals = re.findall(r"HGMMA[^;]*gsb0", sass.disassemble(binary.cubin))
+    assert len(signals) == binary.ptx.count("wgmma.commit_group")

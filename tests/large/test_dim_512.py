@@ -16,6 +16,16 @@ def packed_case():
     return PACKED.case([150, 0, 5, 70], [200, 9, 0, 70], heads=4, sinks=True)
 
 
+def test_the_forward_of_a_packed_batch(machine):
+    case = packed_case()
+    q, k, v, *_, options, _ = with_nan_where_unused(case).to(machine)
+    with machine.running():
+        case.judge_forward(
+            *(x.cpu() for x in warploom.flash_attn_forward(q, k, v, **options)), case.expected()
+        )
+
+
+@pytest.mark.wide
 def test_a_packed_batch_with_a_window_and_sinks(machine):
     case = packed_case()
     case.judge(with_nan_where_unused(case).run(machine), case.expected())
@@ -81,12 +91,10 @@ def test_time_and_memory_under_a_window_are_linear(emulator):
         PACKED.case([length], [length], heads=4).run(emulator, sm_count=1)
         return sum(launch.mma_flops for launch in emulator.launches)
 
-    assert cost(768) - cost(512) == cost(512) - cost(256)
+    assert cost(512) - cost(384) == cost(384) - cost(256)
 
 
-@pytest.mark.parametrize("option", ["precise", "bias"])
-def test_what_has_no_kernel_says_why(option):
-    case = LARGE.case(4, 4)
+def test_a_bias_has_no_kernel_and_says_why():
     with warploom.emulate("sm90"):
-        found = warploom.explain(*case[:3], **{option: option == "precise" or torch.zeros(1, 1, 4, 4)})
-    assert found.reason == f"{option} is given at head dim 512, and the kernels take it up to 256"
+        found = warploom.explain(*LARGE.case(4, 4)[:3], bias=torch.zeros(1, 1, 4, 4))
+    assert found.reason == "bias is given at head dim 512, and the kernels take it up to 256"

@@ -35,7 +35,7 @@ def test_the_bytes_are_those_of_the_listed_rows(emulator):
     assert sum(sum(launch.bytes_read_by_cta) for launch in emulator.launches) < 1.05 * needed
 
 
-@pytest.mark.parametrize(("dim", "heads"), [(64, 2), wide(128, 8), wide(192, 3), wide(512, 16)])
+@pytest.mark.parametrize(("dim", "heads"), [wide(64, 2), wide(128, 8), wide(192, 3), wide(512, 16)])
 def test_a_sparse_layer_trains(machine, dim, heads):
     lengths = ([140, 0, 5, 30], [270, 9, 0, 30]) if heads < 8 else ([20, 0, 5], [270, 9, 0])
     case = PACKED_WINDOW.with_dim(dim).case(*lengths, heads=heads, sinks=True, window_size=(200, 0))

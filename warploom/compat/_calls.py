@@ -11,6 +11,7 @@ from warploom.compat import _latent
 from warploom.compat._ranges import from_chunks, rows_in_cache, rows_of
 from warploom.core.checks import check_count, check_flag, check_hint, check_indices, check_tensor
 from warploom.core.problem import FP8_DTYPES
+from warploom.integrations import precision
 from warploom.interface import attention, kvcache
 
 
@@ -28,6 +29,7 @@ def attend(
         is_flat = options.get("page_table") is None and cu_q is not None and cu_k is not None
         if is_flat and options.get("seqused_k") is not None:
             cu_q, cu_k = _latent.as_one_sequence(q, k, v, cu_q, cu_k, options)
+    options = precision.switched(q, k, v, **options)
     call = partial(attention.flash_attn_varlen_func, q, k, v, cu_q, cu_k, *longest, **options)
     inputs = q, k, v, options.get("qv"), options.get("learnable_sink")
     if not _tracked(inputs):

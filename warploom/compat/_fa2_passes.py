@@ -9,7 +9,7 @@ from torch import Tensor
 from warploom.compat._ranges import from_leftpad
 from warploom.compat._shared import check_switches, checked_table, keyless_as_positive, splits, window
 from warploom.core.checks import check_flag, check_hint, check_tensor
-from warploom.integrations import dropout
+from warploom.integrations import dropout, precision
 from warploom.interface.launch import Buffers
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -87,6 +87,7 @@ def _flash_attn_backward(
     """Writes dq, dk and dv. The result is empty: the peer's is a scratch buffer of its kernel."""
     options = _options(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
     operands = dout, q, k, v, out, _keyless_as_negative(softmax_lse)
+    precision.cannot_apply(precision.PRIVATE_PASSES)
     dropout.backward(*operands, Buffers(dq, dk, dv), dropout_p, rng_state, deterministic, **options)
     return softmax_lse.new_empty(0)
 
@@ -119,6 +120,7 @@ def _flash_attn_varlen_backward(
     options = _options(softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
     options |= _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, zero_tensors)
     operands = dout, q, k, v, out, _keyless_as_negative(softmax_lse)
+    precision.cannot_apply(precision.PRIVATE_PASSES)
     dropout.backward(*operands, Buffers(dq, dk, dv), dropout_p, rng_state, deterministic, **options)
     return softmax_lse.new_empty(0)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from warploom.compat import _calls
 from warploom.compat._shared import check_metadata, check_switches, descales, splits, window
 from warploom.core.checks import check_flag, check_hint
+from warploom.integrations import precision
 from warploom.interface.passes import flash_attn_backward
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -118,6 +119,7 @@ def _flash_attn_backward(
     """Writes dq, dk and dv. The result is empty: the peer's is a scratch buffer of its kernel."""
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
+    precision.cannot_apply(precision.PRIVATE_PASSES)
     flash_attn_backward(
         *(dout, q, k, v, out, softmax_lse),
         dq=dq,

@@ -10,6 +10,7 @@ from warploom.compat._shared import check_metadata, check_switches, refuse, spli
 from warploom.core.buffers import check_apart, check_buffer
 from warploom.core.checks import check_count, check_float, check_hint, check_tensor
 from warploom.core.layouts import deliver
+from warploom.integrations import precision
 from warploom.interface.passes import flash_attn_backward
 from warploom.kernels import tuning
 
@@ -204,6 +205,7 @@ def _flash_attn_bwd(
     _check_numbers(AtomLayoutMSdP=AtomLayoutMSdP, AtomLayoutNdKV=AtomLayoutNdKV, AtomLayoutMdQ=AtomLayoutMdQ)
     _check_numbers(num_stages_Q=num_stages_Q, num_stages_dO=num_stages_dO)
     _check_numbers(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    precision.cannot_apply(precision.PRIVATE_PASSES)
     return flash_attn_backward(
         *(dout, q, k, v, out, lse),
         d_lse=dlse,

@@ -10,6 +10,7 @@ from warploom.compat._shared import refuse
 from warploom.core.arguments import make_problem
 from warploom.core.checks import check_lengths, check_like, check_tensor
 from warploom.core.transforms import FirstOrder
+from warploom.integrations import precision
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
 
 
@@ -17,6 +18,7 @@ def gradients(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, qv: Tensor, out: Tensor, lse: Tensor, **options: Any
 ) -> tuple[Tensor, ...]:
     """dq, dk, dv, dqv and any sinks' gradient. The scores are those of (q, qv) against (k, v)."""
+    precision.cannot_apply("a call with qv")
     joined = torch.cat([q, qv], -1), torch.cat([k, v], -1)
     dq, dk, dv, *d_sink = flash_attn_backward(d_out, *joined, v, out, lse, **options)
     dim = q.shape[-1]

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from warploom.compat._shared import refuse, window
 from warploom.core.arguments import Window
+from warploom.integrations import precision
 from warploom.interface import attention
 
 __all__ = ["cutlass_blackwell_fmha_func"]
@@ -37,11 +38,11 @@ def cutlass_blackwell_fmha_func(
         max_seq_len_q,
         max_seq_len_k,
         seqused_k=seqlen_kv,
-        page_table=page_table,
         window_size=window(window_size),
         softmax_scale=softmax_scale,
         causal=causal,
         bottom_right=bottom_right,
         deterministic=deterministic,
+        **precision.switched(q, k, v, page_table=page_table),
     )
     return out

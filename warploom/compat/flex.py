@@ -9,6 +9,7 @@ from torch.nn.attention import flex_attention as flex
 
 from warploom.compat._heads_first import to_heads_second
 from warploom.core.mask_plan import MaskPlan
+from warploom.integrations import precision
 from warploom.interface.attention import flash_attn_func
 from warploom.interface.notices import warn_once
 
@@ -47,7 +48,9 @@ def flex_attention(
     (q, k, v), leading = to_heads_second(query, key, value, enable_gqa)
     if len(leading) != 2:
         raise ValueError(f"query must be (batch, heads, length, dim); it has shape {tuple(query.shape)}")
-    out, lse = flash_attn_func(q, k, v, softmax_scale=scale, mask=block_mask, return_lse=True)
+    out, lse = flash_attn_func(
+        q, k, v, softmax_scale=scale, mask=block_mask, return_lse=True, **precision.switched(q, k, v)
+    )
     if return_aux is not None:
         return out.transpose(1, 2), flex.AuxOutput(lse if return_aux.lse else None)
     return (out.transpose(1, 2), lse) if return_lse else out.transpose(1, 2)

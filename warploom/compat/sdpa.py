@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.compat._heads_first import to_heads_second
 from warploom.core.checks import check_tensor
+from warploom.integrations import precision
 from warploom.interface.attention import flash_attn_func
 
 __all__ = ["scaled_dot_product_attention"]
@@ -34,6 +35,7 @@ def scaled_dot_product_attention(
         options["mask" if matrix.dtype == torch.bool else "bias"] = matrix
     if dropout_p == 1:  # torch allows it
         v, dropout_p = v * 0, 0.0
+    options = precision.switched(q, k, v, **options)
     out: Tensor = flash_attn_func(q, k, v, softmax_scale=scale, dropout_p=dropout_p, **options)
     return out.transpose(1, 2).reshape(*leading, q.shape[1], v.shape[-1])
 

@@ -122,7 +122,7 @@ def _for_large_heads(
 ) -> tuple[tuple[str, ...], Serving | None]:
     """The call's flags, and its `Serving` if its forward is the serving kernel for large heads."""
     q, v, is_latent = problem.q.shape, problem.v.shape, "qv" in extras
-    is_served = problem.serving or has_few_queries(problem, q, v)
+    is_served = problem.serving or (has_few_queries(problem, q, v) and not problem.precise)
     # A gathered key has lost its place, which whatever else reads a score's column would need.
     can_gather = {"indices"} <= {*extras} <= {"indices", "qv", "max_logit"} and problem.alibi_slopes is None
     if can_gather and (is_served or group >= GATHERED_GROUP) and not problem.precise:
@@ -133,7 +133,10 @@ def _for_large_heads(
     if not (is_served or is_latent or "gathers" in extras):
         return extras, None
     serving = _serving(problem, mask, offset_matters, "none", group)
-    return extras, serving._replace(pack=pack_of(group, LARGE_PACK))
+    pack = pack_of(group, LARGE_PACK)  # one split promises the same bits in any batch, and so the same tiles
+    return extras, serving._replace(
+        pack=pack, short=pack <= SHORT_ROWS if problem.splits == 1 else serving.short
+    )
 
 
 def _differs_by_head(problem: Problem) -> bool:

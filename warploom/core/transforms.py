@@ -61,12 +61,12 @@ def map_by_heads(
 ) -> Results:
     """One call for all entries of a `vmap`, which take turns along the heads. That suits any layout and mask.
 
-    Heads are the second-to-last axis of a floating-point tensor, or the last of a vector and of the
-    arguments that `heads_last` numbers.
+    Heads are the second-to-last axis of a floating-point tensor or a precise state, or the last of a vector
+    and of the arguments that `heads_last` numbers.
     """
 
     def fold(index: int, x: Any, dim: int | None) -> Any:
-        if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim):
+        if not (isinstance(x, Tensor) and (x.is_floating_point() or x.dtype == torch.int16) and x.ndim):
             return x
         x = x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
         axis = -1 if x.ndim == 2 or index in heads_last else -2

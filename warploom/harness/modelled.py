@@ -32,6 +32,7 @@ from warploom.kernels.spec import (
     CELL,
     FAIR_ENOUGH,
     LEAST_SPLIT_BLOCKS,
+    LEAST_WAVE_BLOCKS,
     SLOTS_FOR_EACH_SM,
     Config,
     KernelSpec,
@@ -91,12 +92,15 @@ def stages(
     tiling, planner = Tiling.of(spec), [_PLANNER] * spec.ragged
     planner += [Transfer("pack the mask", math.prod(call.lengths[0]))] * (call.stated_as == "matrix")
     first += [Transfer("clear the largest logits", 0)] * spec.max_logit
+    precision = (2 * v_dim + 12) * spec.precise  # bytes of a row's residual and state
     if kind == "forward":
         most = split_count(spec, problem, chip.sm_count) if spec.serving else 1
         counts = _serving_splits(tiling, call, chip.sm_count, most)
         partials = sum(len_q * n for (len_q, _), n in zip(call.lengths, counts, strict=True) if n > 1)
         partials *= 4 * v_dim * call.heads[0]
-        traffic = Traffic(tiling.block_rows * row / (1 + spec.fp8_cache), 0, queries * (row + 4) + partials)
+        traffic = Traffic(
+            tiling.block_rows * row / (1 + spec.fp8_cache), 0, queries * (row + 4 + precision) + partials
+        )
         if spec.qv:  # a pair reads a latent once for its scores, and once for its sum
             again = 2 * v_dim * tiling.block_rows * (spec.config.ctas - 1) / (1 + spec.fp8_cache)
             traffic = traffic._replace(once=traffic.once + queries * 2 * v_dim, from_l2=again)
@@ -108,8 +112,9 @@ def stages(
     partials = 2 * keys * row * splits * (splits > 1)
     once = keys * row * splits + (partials or keys * row)
     streamed = tiling.block_rows * (row + 4 * spec.statistics)
-    reread = queries * sums + partials
-    written = 2 * queries * qk_dim * bool(sums) + keys * row * bool(partials)
+    reread = queries * 4 * spec.qk_dim * spec.accumulates_dq + partials
+    reread += 2 * queries * qk_dim * spec.precise  # the anchors, as if no two rows shared one
+    written = 2 * queries * qk_dim * spec.accumulates_dq + keys * row * bool(partials)
     main: list[Stage]
     if spec.is_large:  # what is summed is loaded again, unless it was not scored
         again = 2 * qk_dim * tiling.block_rows
@@ -122,7 +127,7 @@ def stages(
         again, main = 0, [compute("main", tiling, Traffic(streamed, tiling.block_rows * sums, once), splits)]
     found: list[Stage] = [
         *planner,
-        Transfer("prepare", queries * (4 * v_dim + sums + 12), overlaps=spec.ragged),
+        Transfer("prepare", queries * (4 * v_dim + sums + 12 + precision), overlaps=spec.ragged),
         *main,
         *[Transfer("finish", reread + written, reused=reread, overlaps=True)] * bool(reread),
     ]
@@ -184,11 +189,11 @@ def _serving_splits(tiling: Tiling, call: Workload, sm_count: int, most: int) ->
     blocks = [math.ceil((call.listed or min(len_k, reach)) / tiling.block_rows) for _, len_k in call.lengths]
     tiles = [-(-len_q // tiling.tile_rows) * call.heads[0] // tiling.spec.pack for len_q, _ in call.lengths]
     total = max(sum(map(operator.mul, tiles, blocks)), 1)
-    shares = (
-        each * (SLOTS_FOR_EACH_SM * max(sm_count // tiling.spec.config.ctas, 1) + 0.5) / total
-        for each in blocks
-    )
-    wanted = (int(share) if share > FAIR_ENOUGH * SLOTS_FOR_EACH_SM else 1 for share in shares)
+    clusters = max(sm_count // tiling.spec.config.ctas, 1)
+    is_brief = tiling.spec.is_large and total < SLOTS_FOR_EACH_SM * clusters * LEAST_WAVE_BLOCKS
+    waves = 1 if is_brief else SLOTS_FOR_EACH_SM
+    shares = (each * (waves * clusters + 0.5) / total for each in blocks)
+    wanted = (int(share) if share > FAIR_ENOUGH * waves else 1 for share in shares)
     return [max(min(n, each // LEAST_SPLIT_BLOCKS, most), 1) for n, each in zip(wanted, blocks, strict=True)]
 
 

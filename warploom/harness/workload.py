@@ -16,6 +16,7 @@ from warploom.core.new_rows import New, Rotary
 from warploom.core.problem import Problem
 from warploom.core.sequences import locate
 from warploom.core.signature import signature_of
+from warploom.emulator.trace import LINE_BYTES
 from warploom.harness import as_data
 from warploom.interface import dispatch
 from warploom.interface.specs import append_kernel
@@ -113,7 +114,7 @@ class Workload(NamedTuple):
 
         cache_dtype = torch.float8_e4m3fn if self.fp8_cache else self.dtype
         q, d_out = (normal(*q_rows, heads, dim).to(self.dtype) for dim in self.dims)
-        k, v = (normal(*k_rows, key_heads, dim).to(cache_dtype) for dim in self.dims)
+        k, v = (_as_on_a_gpu(normal(*k_rows, key_heads, dim).to(cache_dtype)) for dim in self.dims)
         if self.strided:
             q, k, v = q.transpose(1, 2).contiguous().transpose(1, 2), k[:1].expand_as(k), v[:1].expand_as(v)
         for name, x in ("q_descale", q), ("k_descale", k), ("v_descale", v):
@@ -154,6 +155,15 @@ class Workload(NamedTuple):
             return {"key_ranges": (torch.cat if self.packed else torch.stack)(ranges).to(device)}
         make = as_data.plan if self.stated_as == "plan" else as_data.matrix
         return {"mask": make(*self.lengths[0], self.band, bottom_right, self.density).to(device)}
+
+
+def _as_on_a_gpu(x: Tensor) -> Tensor:
+    """CUDA starts an allocation at a cache line. A CPU may not, and each row would then touch one more."""
+    if not x.is_cpu:
+        return x
+    memory = torch.empty(x.nbytes + LINE_BYTES, dtype=torch.uint8, device="cpu")
+    first = -memory.data_ptr() % LINE_BYTES
+    return memory[first : first + x.nbytes].view(x.dtype).view(x.shape).copy_(x)
 
 
 class Operands(NamedTuple):

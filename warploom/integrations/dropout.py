@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.core.arguments import check_upstream, problem_for
-from warploom.core.buffers import check_apart, check_buffer
-from warploom.core.checks import check_count, check_flag, check_like
-from warploom.core.conditions import is_traced, without_autocast
+from warploom.core.arguments import problem_for
+from warploom.core.checks import check_count, check_like
+from warploom.core.conditions import without_autocast
 from warploom.core.dropout import check_dropout, with_dropout
-from warploom.core.layouts import deliver
 from warploom.core.problem import Dropout, Problem
 from warploom.core.sequences import locate
-from warploom.interface import dispatch, execute, launch, ops
+from warploom.core.state import state_of
+from warploom.interface import dispatch, launch
 from warploom.interface.attention import attend
-from warploom.interface.passes import flash_attn_backward
+from warploom.interface.passes import run_backward, run_forward
 from warploom.reference.attention.schedule import Group
 from warploom.reference.attention.tiles import QueryBlocks
 
@@ -57,25 +56,17 @@ def backward(
     deterministic: bool = False,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    """As `flash_attn_backward`, with the mask that the seed `rng_state` gave the forward."""
-    if not (p := check_dropout(dropout_p)):
-        named = buffers._asdict() | options
-        return flash_attn_backward(d_out, q, k, v, out, lse, deterministic=deterministic, **named)
-    problem = problem_for("backward", q, k, v, options)
-    check_like("rng_state", rng_state, (2,), torch.int64, q)
-    check_upstream(problem, out, lse, d_out, None)
-    for name, buffer, x in zip(buffers._fields, buffers, (problem.q, problem.k, problem.v), strict=True):
-        if buffer is not None:
-            check_buffer(name, buffer, x.shape, x.dtype, q)
-    check_apart(**buffers._asdict())
-    problem = problem._replace(dropout=Dropout(p, rng_state.contiguous()))
-    given = (out, lse), d_out, None, check_flag("deterministic", deterministic)
-    if is_traced(out, lse, d_out, rng_state, *buffers, *problem.tensors):
-        gradients = ops.backward(problem, *given, False)
-    else:
-        route = dispatch.route(problem, "backward", deterministic)
-        gradients = execute.backward(problem, route, *given, buffers)
-    return tuple(map(deliver, gradients[:3], buffers))
+    """As `flash_attn_backward`, with the mask that the seed `rng_state` gave the forward.
+
+    These callers hand on no state, so a precise backward runs its forward once more.
+    """
+    problem, state = problem_for("backward", q, k, v, options), None
+    if p := check_dropout(dropout_p):
+        check_like("rng_state", rng_state, (2,), torch.int64, q)
+        problem = problem._replace(dropout=Dropout(p, rng_state.contiguous()))
+    if problem.precise:
+        state = state_of(*run_forward(problem))
+    return run_backward(problem, out, lse, d_out, None, buffers, deterministic, state)
 
 
 @torch.no_grad()

@@ -18,11 +18,13 @@ from warploom.core.checks import (
     checks_values,
 )
 from warploom.core.conditions import is_traced
+from warploom.core.head_dims import TMA_BYTES, padded, trimmed
 from warploom.core.problem import Lengths
 from warploom.core.transforms import FirstOrder, Results, map_by_heads
+from warploom.integrations.ring_parts import Backward, Forward, PreciseBackward, PreciseForward, at, widened
 from warploom.integrations.ring_plan import Block, Plan, hops, positions
-from warploom.interface.passes import flash_attn_backward, flash_attn_forward
-from warploom.reference.merge import merge_attention
+from warploom.interface import dispatch
+from warploom.reference.attention.passes import widest_dtype
 
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
 
@@ -43,6 +45,7 @@ def ring_attention(
     sm_margin: int = 0,
     window_size: Window = NO_WINDOW,
     cu_seqlens: Tensor | None = None,
+    precise: bool = False,
 ) -> Any:
     """Attention over a sequence that is shared among the ranks of `group`. Every rank must call it.
 
@@ -69,6 +72,7 @@ def ring_attention(
         causal=causal,
         window_size=window_size,
         learnable_sink=learnable_sink,
+        precise=precise,
     )
     q, k, v = problem.q, problem.k, problem.v  # autocast may have cast them
     scale = problem.scale if problem.traced_scale is None else problem.traced_scale.item()
@@ -92,7 +96,15 @@ def ring_attention(
         check_flag("deterministic", deterministic),
         check_flag("return_lse", return_lse),
     )
-    out, lse = _RingAttention.apply(ring, options, deterministic, q, k, v, learnable_sink)  # type: ignore[no-untyped-call]
+    # Kernels keep a state. The reference path is precise in float64.
+    keeps_state = problem.precise and dispatch.route(problem._replace(batch=problem.batch or 1)) is not None
+    if keeps_state:
+        q, k, v = (padded(x, TMA_BYTES // x.element_size()) for x in (q, k, v))
+    elif problem.precise:
+        q, k, v = (x.to(widest_dtype(x)) for x in (q, k, v))
+    out, lse, *_ = _RingAttention.apply(ring, options, deterministic, keeps_state, q, k, v, learnable_sink)  # type: ignore[no-untyped-call]
+    if problem.precise:
+        out, lse = trimmed(out, problem.v).to(problem.out_dtype), lse.to(problem.lse_dtype)
     return (out, lse) if return_lse else out
 
 
@@ -172,63 +184,35 @@ class _Ring(NamedTuple):
                 k, v = transfer.wait()
 
 
-def _at(rows: slice) -> tuple[Any, ...]:
-    """The index of some rows, in a dense or a packed tensor."""
-    return ..., rows, slice(None), slice(None)
-
-
 def _plain_copy(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 class _RingAttention(FirstOrder):
-    """The sinks join the first step only, which covers every row: so each counts once."""
-
     @staticmethod
     def forward(
-        ring: _Ring,
-        options: dict[str, Any],
-        deterministic: bool,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sink: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        def attend(block: Block, k: Tensor, v: Tensor, sink: Tensor | None = None) -> tuple[Tensor, ...]:
-            rows, keys = _at(block.queries), _at(block.keys)
-            given = {"learnable_sink": sink, **block.options, **options}
-            return flash_attn_forward(q[rows], k[keys], v[keys], **given)
-
-        steps = ring.visit(k, v)
-        own = next(steps)[0]
-        assert own is not None
-        out, lse = attend(own, k, v, sink)
-        out = _widened(out)
-        for block, their_k, their_v in steps:
+        ring: _Ring, options: dict[str, Any], deterministic: bool, precise: bool, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        q, k, v, sink = tensors
+        parts = (PreciseForward if precise else Forward)(q, sink, options)
+        for step, (block, their_k, their_v) in enumerate(ring.visit(k, v)):
             if block:
-                rows, (part, part_lse) = block.queries, attend(block, their_k, their_v)
-                out[_at(rows)], lse[..., rows] = merge_attention(
-                    [out[_at(rows)], part], [lse[..., rows], part_lse]
-                )
-        return out.to(q.dtype), lse
+                parts.add(step, block, their_k, their_v)
+        return parts.results()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.ring, options, deterministic, *operands = inputs
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.ring, options, deterministic, _, *operands = inputs
         ctx.save_for_backward(*operands, *output)
         ctx.options = {**options, "deterministic": deterministic}
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        (q, k, v, sink, out, lse), (d_out, d_lse) = ctx.saved_tensors, upstream
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        gradients = _RingGradients.apply(ctx.ring, ctx.options, q, k, v, sink, out, lse, d_out, d_lse)  # type: ignore[no-untyped-call]
-        return None, None, None, *gradients, *[None] * (sink is None)
+        (q, k, v, sink, out, lse, *state), (d_out, d_lse, *_) = ctx.saved_tensors, upstream
+        given = q, k, v, sink, out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse, *state
+        gradients = _RingGradients.apply(ctx.ring, ctx.options, bool(state), *given)  # type: ignore[no-untyped-call]
+        return None, None, None, None, *gradients, *[None] * (sink is None)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Results:
@@ -247,29 +231,22 @@ class _RingGradients(FirstOrder):
         return map_by_heads(_RingGradients.apply, info.batch_size, dims, arguments)
 
     @staticmethod
-    def forward(ring: _Ring, options: dict[str, Any], *tensors: Any) -> tuple[Tensor, ...]:
-        q, k, v, sink, out, lse, d_out, d_lse = tensors
-
-        def gradients(block: Block, k: Tensor, v: Tensor, sink: Tensor | None = None) -> tuple[Tensor, ...]:
-            rows, keys = _at(block.queries), _at(block.keys)
-            own_lse, own_d_lse = lse[..., block.queries], None if d_lse is None else d_lse[..., block.queries]
-            given = {"d_lse": own_d_lse, "learnable_sink": sink, **block.options, **options}
-            return flash_attn_backward(d_out[rows], q[rows], k[keys], v[keys], out[rows], own_lse, **given)
-
+    def forward(ring: _Ring, options: dict[str, Any], precise: bool, *tensors: Any) -> tuple[Tensor, ...]:
+        (q, k, v, sink), upstream = tensors[:4], tensors[4:]
+        parts = (PreciseBackward if precise else Backward)(q, sink, upstream, options)
         steps, last = ring.visit(k, v), hops(ring.plan)
         first = next(steps)[0]
         assert first is not None
-        own = gradients(first, k, v, sink)
-        dq, dk, dv = map(_widened, own[:3])
+        dk, dv, *d_sink = parts.add(0, first, k, v)
+        dk, dv = widened(dk), widened(dv)
         # The sums for dK and dV follow their keys round the ring, one step behind, and then go home.
         transfer = ring.pass_on([dk, dv], _GRADIENTS_TAG) if last else _Transfer([], [dk, dv], [])
         for step, (block, their_k, their_v) in enumerate(steps, 1):
-            shares = gradients(block, their_k, their_v) if block else ()
+            shares = parts.add(step, block, their_k, their_v) if block else ()
             dk, dv = transfer.wait()
             if block:
-                dq[_at(block.queries)] += shares[0]
-                dk[_at(block.keys)] += shares[1]
-                dv[_at(block.keys)] += shares[2]
+                dk[at(block.keys)] += shares[0]
+                dv[at(block.keys)] += shares[1]
             transfer = ring._replace(stride=1 if step < last else -last).pass_on([dk, dv], _GRADIENTS_TAG)
         dk, dv = transfer.wait()
-        return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), *own[3:]
+        return parts.dq(), dk.to(k.dtype), dv.to(v.dtype), *d_sink

@@ -11,7 +11,7 @@ import torch.nn.attention
 from torch import Tensor
 from torch.nn.attention import _registry
 
-from warploom.integrations import dropout
+from warploom.integrations import dropout, precision
 from warploom.interface import notices
 from warploom.interface.launch import Buffers
 from warploom.interface.targets import target_of
@@ -79,7 +79,7 @@ def _call(
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
     sides = given.get("window_size_left"), given.get("window_size_right")
-    return {
+    options = {
         "cu_seqlens_q": given.get("cum_seq_q"),
         "cu_seqlens_k": given.get("cum_seq_k"),
         "seqused_k": given.get("seqused_k"),
@@ -90,6 +90,12 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
         "causal": given["is_causal"],
         "window_size": tuple(None if side is None or side < 0 else side for side in sides),
     }
+    # An op cannot tell whether a backward will follow. None follows a step of decoding.
+    q = given["query"]
+    is_decoding = given.get("max_q", q.shape[1]) == 1 and not (q.requires_grad or "grad_out" in given)
+    if precision.can_apply(given["key"], options) and not is_decoding:
+        options |= {"precise": True, "num_splits": None}
+    return options
 
 
 def _forward(given: dict[str, Any]) -> tuple[Tensor, ...]:

@@ -121,6 +121,9 @@ def kernel_for(
         return spec
     tuned = active.find(spec, spec.config) if signature.bucket and not config else None
     found = tuned or active.find(spec, config)
+    if spec.tied and not found:  # the kernel for two tensors takes one as well
+        untied = signature._replace(extras=tuple(each for each in signature.extras if each != "tied"))
+        return kernel_for(untied, kind, arch, deterministic, active)
     if spec.dropout and not found:
         return f"dropout_p is not 0, and the bundle was not built for that: {_REBUILD}"
     if signature.pads and (not found or any(each.revision == 0 for each in active.entries)):

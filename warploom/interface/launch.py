@@ -86,6 +86,7 @@ def backward(
     d_lse: Tensor | None,
     buffers: Buffers = NO_BUFFERS,
     precision: Sequence[Tensor] = (),
+    dq_share: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     q, k, v, sink = problem.q, problem.k, problem.v, problem.sink
     target, spec, device, dtype = route.target, route.spec, q.device, q.dtype
@@ -98,7 +99,7 @@ def backward(
     splits = backward_splits(spec, problem, target.sm_count) if spec.revision else 1
     made = _Made(
         problem, target.sm_count, _sms(problem, route), left, right, splits, out, lse, residual, row_state,
-        d_out, dq, dk, dv, d_lse, sink_terms,
+        d_out, dq, dk, dv, d_lse, sink_terms, dq_share,
     )  # fmt: skip
     made.masks = problem.extras and MaskOperands.of(problem, problem.extras)
     target.function(spec)(*layout(spec, device, _Made).arguments(made))
@@ -127,6 +128,7 @@ class _Made:
     dv: Tensor | None = None
     d_lse: Tensor | None = None
     sink_terms: Tensor | None = None
+    dq_share: Tensor | None = None
     most_queries: int = -1
     masks: MaskOperands | None = None
     nothing: None = None

@@ -24,12 +24,12 @@ from warploom.kernels.spec import ROW_STATE
 
 
 def forward(problem: Problem, deterministic: bool = False) -> tuple[Problem, tuple[Tensor, ...]]:
-    """Return the problem with any largest logits in it, and out and the LSE, both differentiable."""
+    """Return the problem with any largest logits in it, and the results. The first two are differentiable."""
     extras, ops, arguments = problem.extras, torch.ops.warploom, flatten(problem, deterministic)
     if extras is None or extras.max_logit is None:
-        return problem, _call(ops.attention, Arguments._fields, arguments)[:2]
-    out, lse, *_, top = _call(ops.attention_with_max_logit, Arguments._fields, arguments)
-    return problem._replace(extras=extras._replace(max_logit=top)), (out, lse)
+        return problem, _call(ops.attention, Arguments._fields, arguments)
+    *results, top = _call(ops.attention_with_max_logit, Arguments._fields, arguments)
+    return problem._replace(extras=extras._replace(max_logit=top)), tuple(results)
 
 
 def backward(

@@ -32,7 +32,7 @@ def obstacle(signature: Signature) -> str | None:
             return f"{name} has head dim {dim}, and the kernels take up to {most}"
         if dim % step and is_paged:  # to pad it would copy every page of the pool
             return f"{name} has head dim {dim}, and with pages the kernels take multiples of {step}"
-    return large.obstacle(signature.dims, signature.extras, signature.precise)
+    return large.obstacle(signature.dims, signature.extras)
 
 
 def default_kernel(signature: Signature, kind: Pass, arch: str, deterministic: bool = False) -> KernelSpec:

@@ -12,7 +12,15 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from warploom.kernels.spec import CELL, DECODE_REVISION, SLOTS_FOR_EACH_SM, KernelSpec, most_blocks, plan_ints
+from warploom.kernels.spec import (
+    CELL,
+    DECODE_REVISION,
+    PRECISE_REVISION,
+    SLOTS_FOR_EACH_SM,
+    KernelSpec,
+    most_blocks,
+    plan_ints,
+)
 
 Condition = Callable[[KernelSpec], object]
 Shape = tuple[int, ...]
@@ -135,11 +143,11 @@ def _statistics(spec: KernelSpec, sizes: Sizes) -> Shape:
 
 
 def _dq_accum(spec: KernelSpec, sizes: Sizes) -> Shape:
-    return *_query_blocks(spec, sizes), 0 if spec.dq_apart else spec.config.tile_q * spec.qk_dim
+    return *_query_blocks(spec, sizes), spec.config.tile_q * spec.qk_dim * spec.accumulates_dq
 
 
 def _row_sums(spec: KernelSpec, sizes: Sizes) -> Shape:
-    return *_query_blocks(spec, sizes), spec.config.tile_q
+    return *_query_blocks(spec, sizes), spec.config.tile_q * spec.row_sum_planes
 
 
 def _attends(spec: KernelSpec) -> bool:
@@ -265,11 +273,14 @@ SIGNATURE = (
         Argument("sink_terms", _BY_ROW),  # each row's part of its head's sink's gradient
         Argument("dkv_splits", _INT, field="splits", revision=1),  # SMs that share a key tile's walk
         Argument("partial_dkv", Array("float32", 5, align=16), scratch=_partial_dkv, revision=1),
+        # In dq's place: its fp32 sums with no correction. Each row has four more: how far its dS misses its
+        # sum, its anchor's row in k as an int, and two spare ones.
+        Argument("dq_share", Array("float32", 4, align=16), _if("precise"), revision=PRECISE_REVISION),
     ),
     _group(
         "scratch",
         _backward,
-        # A block's shifts, then its deltas, and if precise its maxima.
+        # A block's shifts, then its deltas, and if precise its bases.
         Argument("statistics", Array("float32", 3, align=16), scratch=_statistics),
         # The fp32 sums of dQ, in an order that the kernel chooses.
         Argument("dq_accum", Array("float32", 3, align=16), scratch=_dq_accum),

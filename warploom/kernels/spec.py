@@ -13,17 +13,20 @@ Mask = Literal["full", "causal", "window"]
 FP8 = "float8_e4m3fn"
 # Of the kernels' source. Raise it when a kernel gains an argument or loses a fault: a bundle keeps the
 # kernels that it was built with, and the host must know how to call them and what they get wrong.
-REVISION = 2
+REVISION = 3
 DECODE_REVISION = 2  # from which serving kernels split by the real lengths, and share a batch
+PRECISE_REVISION = 3  # from which every precise backward corrects dQ, and can leave that to its caller
 PLAN_ENTRY_INTS = 8
 MAX_SPLITS = 256
 SLOTS_FOR_EACH_SM = 2  # for the results of split tiles
 FAIR_ENOUGH = 1.15  # a tile is not split if it is within this factor of an SM's part of the call
 LEAST_SPLIT_BLOCKS = 4  # so that a split's start and its partial result stay a small cost
+LEAST_WAVE_BLOCKS = 48  # for a second split on each SM, where large heads make the partial results large
 L2_BYTES = 32 * 2**20  # of an H100's 50 MB: the rest is for the tensors that pass through once
 CONVERTED_STAGES = 2  # buffers for an FP8 tile that must be rewritten for the MMAs
-# What a precise forward keeps for each row. The total is the keys' alone, without a sink.
-ROW_MAXIMUM, ROW_LOG_TOTAL, ROW_TOP_KEY = ROW_STATE = range(3)
+# What a precise forward keeps for each row: its anchor's score, the log of its sum against that, and the
+# anchor. The sum is the keys' alone, without a sink.
+ROW_SCORE, ROW_LOG_TOTAL, ROW_ANCHOR = ROW_STATE = range(3)
 MOST_USUAL_DIM = 256  # larger heads have kernels of their own: see `large/`
 PIECE_ROWS, PIECE_COLUMNS = 64, 128  # in which those move their operands
 CELL = 128  # queries and keys in a cell of a mask
@@ -202,8 +205,21 @@ class KernelSpec(NamedTuple):
 
     @property
     def corrects_dq(self) -> bool:
-        """The correction needs to know what each row of dS should sum to, which a softcap hides."""
-        return self.precise and not self.softcap
+        return self.exports_dq or (self.precise and not self.softcap)
+
+    @property
+    def exports_dq(self) -> bool:
+        return self.precise and self.revision >= PRECISE_REVISION
+
+    @property
+    def row_sum_planes(self) -> int:
+        """How many threads add to a row's sum of dS in no fixed order. Each has a sum of its own."""
+        return self.config.ctas
+
+    @property
+    def accumulates_dq(self) -> bool:
+        """Whether dQ passes through memory in fp32."""
+        return not self.dq_apart or self.corrects_dq
 
     @property
     def dq_apart(self) -> bool:
@@ -214,6 +230,20 @@ class KernelSpec(NamedTuple):
     def statistics(self) -> int:
         """How many numbers the backward needs for each query row."""
         return 3 if self.precise else 2
+
+    @property
+    def staged_statistics(self) -> int:
+        """How many of those pass through shared memory. The third is seldom read, and room is scarce."""
+        is_wanted = (self.has_derivative and not self.dq_apart) or self.config.tile_q < 128
+        return self.statistics if is_wanted else 2
+
+    @property
+    def row_sum_room(self) -> int:
+        """In 16-bit elements of shared memory: each warp's sums of dS, if the staged dS cannot give them."""
+        by_warps = self.corrects_dq and self.has_derivative
+        return (
+            by_warps * 2 * self.config.tile_q * (self.config.tile_k // 16 if self.family == "hopper" else 4)
+        )
 
     @property
     def streamed_bytes(self) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from warploom.kernels import tuning
-from warploom.kernels.spec import Config, KernelSpec
+from warploom.kernels.spec import NO_CONFIG, Config, KernelSpec
 from warploom.store.files import read_limited, write_atomically
 from warploom.store.table_entries import Bucket, Entry, Scope, describe, parse, spec_of
 
@@ -23,6 +23,7 @@ __all__ = [
 FORMAT = 1  # a release must still read every earlier one
 SHIPPED = Path(__file__).with_name("tuning.json")
 MOST_BYTES = 16 * 2**20
+_PRECISE_POLYNOMIAL = 8
 _MOST_NAMED = 100  # of the entries that one table's warning is about
 
 
@@ -232,7 +233,18 @@ def config_for(spec: KernelSpec, bucket: Bucket | None = None) -> Config:
                 return entry.config
             if not (spec.by_cells and _is_legal(entry)):  # a mask's cells rule out some tiles
                 warnings.warn(_illegal(path, entry), RuntimeWarning, stacklevel=2)
+    if spec.precise and (usual := _from_the_default(spec, bucket)) in tuning.legal_configs(spec):
+        return usual
     return tuning.rule(spec)
+
+
+def _from_the_default(spec: KernelSpec, bucket: Bucket | None) -> Config:
+    """The shipped entry for the same kernel without `precise`, whose sums leave the FMA units less time."""
+    entries, spec = dict(_tables().tables).get(SHIPPED, []), spec._replace(precise=False)
+    config = (
+        entry := find(entries, spec, bucket) or find(entries, tuning.widened(spec), bucket)
+    ) and entry.config
+    return config._replace(polynomial=min(config.polynomial, _PRECISE_POLYNOMIAL)) if config else NO_CONFIG
 
 
 def _is_legal(entry: Entry) -> bool:

@@ -24,6 +24,7 @@ _DECODE = tuple((1, keys) for keys in _CONTEXTS)
 _SPECULATIVE = tuple((4, keys + 3) for keys in _CONTEXTS)
 _MIXED = (700, 1283), (1, 700)
 _CAUSAL, _WINDOW = {"causal": True}, {"window_size": (600, 9)}
+_LATENT = 64, 512
 _HALF, _FP8 = torch.float16, torch.float8_e4m3fn
 
 _CALLS = {
@@ -55,6 +56,14 @@ _CALLS = {
     "alibi": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL, alibi=True),
     "negative-scale": Workload(_UNEVEN, dims=(64, 128), options={**_CAUSAL, "softmax_scale": -0.125}),
     "precise": Workload(_UNEVEN, options={**_CAUSAL, "precise": True}),
+    "precise-64": Workload(
+        _DOCUMENTS, (4, 1), (64, 64), {**_CAUSAL, "precise": True}, packed=True, deterministic=True
+    ),
+    "precise-softcap": Workload(
+        _UNEVEN, dims=(256, 256), options={**_CAUSAL, "precise": True, "softcap": 30.0}
+    ),
+    "dim-512": Workload(_DOCUMENTS, (4, 1), (512, 512), _WINDOW, packed=True, sinks=True),
+    "listed-keys": Workload(_SHIFTED, dims=(64, 64), options=_CAUSAL, listed=200),
     "ranges": Workload(
         _DOCUMENTS, (4, 1), options=_WINDOW, packed=True, stated_as="ranges", deterministic=True
     ),
@@ -75,6 +84,9 @@ _CALLS = {
     "paged-prefill-256": Workload(_MIXED, (2, 1), (256, 256), _CAUSAL, packed=True, page_size=16),
     "gathered-prefill": Workload(_MIXED, (4, 1), options=_CAUSAL, packed=True, page_size=1),
     "fp8-cache-prefill": Workload(_SHIFTED, (4, 1), options=_CAUSAL, page_size=64, fp8_cache=True),
+    "latent": Workload(_SPECULATIVE, (16, 1), _LATENT, _CAUSAL, page_size=64, latent=True),
+    "latent-fp8": Workload(_DECODE, (128, 1), _LATENT, _CAUSAL, page_size=16, fp8_cache=True, latent=True),
+    "top-k": Workload(_SPECULATIVE, (128, 1), _LATENT, _CAUSAL, page_size=64, latent=True, listed=600),
     "split-keys": Workload(((200, 60000),), (2, 1), options=_CAUSAL, page_size=0),
     "fp8": Workload(_UNEVEN, options=_CAUSAL, dtype=_FP8, fp8_cache=True),
     "fp8-256": Workload(_UNEVEN, dims=(256, 256), options=_CAUSAL, dtype=_FP8, fp8_cache=True),
@@ -112,7 +124,7 @@ def tiles(workload: Workload, spec: KernelSpec) -> int:
 def _grown(call: Workload, spec: KernelSpec, sm_count: int) -> Workload:
     """More heads, and then more sequences. Neither changes the kernel."""
     copies = -(-WAVES * sm_count // tiles(call, spec))
-    factor, (heads, key_heads) = min(copies, _MOST_KEY_HEADS), call.heads
+    factor, (heads, key_heads) = min(copies, 1 if call.latent else _MOST_KEY_HEADS), call.heads
     return call._replace(
         lengths=call.lengths * -(-copies // factor), heads=(heads * factor, key_heads * factor)
     )

@@ -123,7 +123,7 @@ def _without_a_mask(backend: Backend, layer: torch.nn.Module, call: Call, layout
             start, end = layout.once(lengths.cache_bounds)
             options = {name: x for name, x in options.items() if name not in ("dropout_p", "deterministic")}
             options |= {"cache_leftpad": start, "cache_seqlens": end}
-            return backend.run(layer, Call(q, k, v, options))  # type: ignore[no-any-return]
+            return backend.attend(layer, Call(q, k, v, options))  # type: ignore[no-any-return]
         if not backend.lack(q, "ranges"):
             return None
     if layout.starts is not None and not backend.may_read() and not backend.lack(q, "ranges"):
@@ -150,7 +150,7 @@ def _by_lengths(backend: Backend, layer: torch.nn.Module, call: Call, q_side: Si
     if k_side.offsets is not None or k_side.used is not None:
         options = options | {"cu_seqlens_q": q_side.offsets, "cu_seqlens_k": k_side.offsets}
         options |= {"seqused_q": q_side.used, "seqused_k": k_side.used}
-    out = backend.run(layer, Call(q_side.arrange(q), k_side.arrange(k), k_side.arrange(v), options))
+    out = backend.attend(layer, Call(q_side.arrange(q), k_side.arrange(k), k_side.arrange(v), options))
     return q_side.restore(out, q.shape[0], q.shape[1])
 
 

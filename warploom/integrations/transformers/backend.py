@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warploom.core.arguments import autocast_dtype
 from warploom.core.checks import HALVES
+from warploom.integrations import precision
 from warploom.integrations.transformers.notices import announce
 from warploom.interface.attention import flash_attn_func, flash_attn_varlen_func
 from warploom.interface.kvcache import flash_attn_with_kvcache
@@ -25,6 +26,12 @@ class Call(NamedTuple):
 
 
 class Backend:
+    def attend(self, layer: torch.nn.Module, call: Call) -> Any:
+        is_cached = "cache_seqlens" in call.options
+        return self.run(
+            layer, call if is_cached else Call(*call[:3], precision.switched(*call[:3], **call.options))
+        )
+
     def run(self, layer: torch.nn.Module, call: Call) -> Any:
         q, k, v, options = call
         if "cache_seqlens" in options:

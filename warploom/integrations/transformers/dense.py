@@ -85,10 +85,10 @@ def attend(
         return general.attend(call, sinks, fills, return_weights)
     if not fills and (sinks is None or sinks.ndim == 1):
         calls = by_groups(call._replace(options=options | {"learnable_sink": sinks}))
-        return _joined([backend.run(layer, each) for each in calls]), None
+        return _joined([backend.attend(layer, each) for each in calls]), None
 
     calls = by_groups(call._replace(options=options | {"return_lse": True}))
-    results = [backend.run(layer, each) for each in calls]
+    results = [backend.attend(layer, each) for each in calls]
     out, lse = _joined([x for x, _ in results]), _joined([x.transpose(1, 2)[..., None] for _, x in results])
     if sinks is not None:  # one for each query. The keys keep this share of the weight.
         return (out * (lse - sinks.transpose(1, 2)).sigmoid()).to(out.dtype), None

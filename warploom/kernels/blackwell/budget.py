@@ -42,7 +42,6 @@ def _suits_backward(spec: KernelSpec, config: Config) -> bool:
         return (
             config[:3] == (128, 256, 1)
             and min(spec.qk_dim, spec.v_dim) >= 96
-            and not spec.precise
             and (spec.v_dim <= 128 or spec.qk_dim > 128)
         )
     if config[:3] == (128, 128, 2):
@@ -68,7 +67,7 @@ def preferences(spec: KernelSpec) -> list[Config]:
 
 
 def polynomials(spec: KernelSpec) -> list[int]:
-    if spec.kind == "backward" or spec.precise:
+    if spec.kind == "backward":
         return [0]
     # sm_103's special-function units keep up. Narrow heads leave the most exponentials for each MMA.
     default = 0 if spec.chip.exponentials > 16 else 8 if spec.qk_dim + spec.v_dim <= 128 else 4

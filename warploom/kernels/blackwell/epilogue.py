@@ -26,7 +26,8 @@ _STAGED_COLUMNS = 128
 
 def slab_shape(spec: KernelSpec) -> TileShape:
     """Narrow slabs are the last resort, since each costs a round trip to L2 before its buffer is free."""
-    columns = next(each for each in (64, 96, CHUNK) if out_columns(spec) % each == 0)
+    widths = (64, CHUNK) if spec.precise else (64, 96, CHUNK)  # a stage then holds the residual too
+    columns = next(each for each in widths if out_columns(spec) % each == 0)
     return TileShape(LANES, columns, tma.panel_width(columns), pack=spec.pack)
 
 
@@ -37,8 +38,9 @@ class TmaEpilogue(Record):
 
     def __init__(self, smem: Any, spec: KernelSpec, outputs: Outputs) -> None:
         self._spec, self._maps, self._shape = spec, outputs.maps, slab_shape(spec)
-        stages = min(_STAGED_COLUMNS // self._shape.columns, 2)
-        self._buffer = tma.allocate(smem, element_type(spec), stages * self._shape.size)
+        self._parts = len(self._maps)
+        stages = min(_STAGED_COLUMNS // (self._parts * self._shape.columns), 2)
+        self._buffer = tma.allocate(smem, element_type(spec), stages * self._parts * self._shape.size)
         self._slabs = Channel(smem, stages, consumer_warps=1, producer_warps=tmem.WARPS)
         self._round = math.gcd(stages * self._shape.columns, out_columns(spec))  # columns in flight together
         self.channels = [self._slabs, *self._maps]
@@ -48,15 +50,16 @@ class TmaEpilogue(Record):
 
     @cute.jit
     def store(self, stager: mma.Stager, row: ResultRow, read: Constexpr) -> None:
-        for part in cutlass.range_constexpr(len(self._maps)):
-            for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
-                self._stage_slab(stager, read, part, column)
+        for column in cutlass.range(0, self._spec.v_dim, self._shape.columns, unroll=1):
+            self._stage_slab(stager, read, column)
 
-    def _stage_slab(self, stager: mma.Stager, read: Reader, part: int, column: Int32) -> None:
+    def _stage_slab(self, stager: mma.Stager, read: Reader, column: Int32) -> None:
         self._slabs.acquire()
         for first in range(0, self._shape.columns, CHUNK):
-            rounded = output_part(read(column + first), element_type(self._spec), part)
-            stager.write(rounded, first, self._slabs.stage)
+            values = read(column + first)
+            for part in range(self._parts):
+                rounded = output_part(values, element_type(self._spec), part)
+                stager.write(rounded, first, self._slabs.stage * self._parts + part)
         cute.arch.fence_view_async_shared()
         self._slabs.publish()
 
@@ -67,18 +70,20 @@ class TmaEpilogue(Record):
         while tile.exists:
             following = tiles.next()
             for half in cutlass.range(halves, unroll=1):
-                for part in cutlass.range_constexpr(len(self._maps)):
-                    for column in cutlass.range(0, self._spec.v_dim, self._round, unroll=1):
-                        position = quotient(first_row + half * LANES, self._shape.pack)
-                        self._send_round(part, tile.result_place(position), column)
+                for column in cutlass.range(0, self._spec.v_dim, self._round, unroll=1):
+                    position = quotient(first_row + half * LANES, self._shape.pack)
+                    self._send_round(tile.result_place(position), column)
             tile = following
 
-    def _send_round(self, part: int, place: Place, column: Int32) -> None:
-        buffers, sent = self._shape.at(self._buffer, self._slabs.stages), []
+    def _send_round(self, place: Place, column: Int32) -> None:
+        buffers, sent = self._shape.at(self._buffer, self._slabs.stages * self._parts), []
         for first in range(0, self._round, self._shape.columns):
             self._slabs.wait()
-            slab, target = buffers[None, None, self._slabs.stage], place._replace(column=column + first)
-            tma.send_slab(self._maps[part], slab, self._shape, target, self._spec.ragged)
+            for part, target in enumerate(self._maps):
+                slab = buffers[None, None, self._slabs.stage * self._parts + part]
+                tma.send_slab(
+                    target, slab, self._shape, place._replace(column=column + first), self._spec.ragged
+                )
             sent.append(self._slabs.hold())
         tma.wait_for_slabs()
         for each in sent:

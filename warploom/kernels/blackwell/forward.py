@@ -224,6 +224,7 @@ class SoftmaxWarps(Record):
             kept = chain.dropped(scores, first_key, columns=range(first, first + CHUNK))
             weights = tmem.rounded(tmem.chunk(kept.values, index), weight_type(spec))
             tmem.store(address + first * itemsize(weights.element_type) // 4, weights)
+            softmax.add_rounded(weights)
             if first + CHUNK == self.pipe.shapes.early_keys:
                 tmem.finish_stores()
                 tmem.release(self.slot)

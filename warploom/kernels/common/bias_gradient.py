@@ -125,7 +125,7 @@ class _Piece(Record):
         scores, own = _product(self.k, self.q), chain.at(tile, head)
         own.apply(scores, first)
         Sight(Tiling(spec, False, _KEYS, _QUERIES), call.options, tile).mask(scores, block, head)
-        recompute_weights(chain, scores, statistics)
+        recompute_weights(chain, scores, statistics, masked=True)
         d_scores = own.dropped(_product(self.v, self.d_out), first)
         subtract_delta(chain, d_scores, statistics)
         multiply_by_weights(chain, d_scores, scores)

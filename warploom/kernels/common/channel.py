@@ -44,6 +44,10 @@ class Channel(Record):
         self._barriers, self._copies = smem.allocate_array(Int64, 2 * stages * copies), copies
         self._cursor = variables(Int32, 2, 0)  # the stage, and the parity of the lap
 
+    def add_consumer(self) -> None:
+        """Before `initialise`."""
+        self._consumers += 1
+
     def initialise(self) -> None:
         """For one thread, before the CTA's first barrier."""
         for index in range(2 * self.stages * self._copies):

@@ -7,8 +7,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from warploom.kernels.common.call import Scratch
 from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.gradients import FLOATS, QueryBlocks
-from warploom.kernels.common.precise import NoRowSums, RowSums
+from warploom.kernels.common.query_blocks import FLOATS, QueryBlocks
+from warploom.kernels.common.row_sums import RowSums
 from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.tracing import Record, at_caller, least, quotient, variables
 from warploom.kernels.spec import KernelSpec
@@ -32,14 +32,21 @@ class PartialDq(Channel):
         )
         self.size, self._total, self._first = rows * columns, rows * spec.qk_dim, rank * rows * spec.qk_dim
         self._buffer = smem.allocate_array(Float32, stages * self.size, byte_alignment=128)
-        self._oldest, self._in_flight = self.fork(), variables(Int32, 1, 0)
+        self._rank, self._oldest, self._in_flight = rank, self.fork(), variables(Int32, 1, 0)
 
     @property
     def piece(self) -> cute.Pointer:
         return self._buffer + cute.assume(self.stage * self.size, divby=FLOATS)
 
+    def add_block(
+        self, row_sums: RowSums, scratch: Scratch, at: tuple[Int32, Int32], is_drained: bool
+    ) -> None:
+        if self.spec.corrects_dq:
+            row_sums.add_to(scratch.row_sums[*at, None].iterator + self._rank * self.spec.config.tile_q)
+        self._add_to(scratch.dq_accum[*at, None].iterator, is_drained)
+
     @cute.jit
-    def add_to(self, sums: cute.Pointer, is_drained: Constexpr) -> None:
+    def _add_to(self, sums: cute.Pointer, is_drained: Constexpr) -> None:
         """Start the reductions of one block, and leave the producer a free stage.
 
         `is_drained` says that none of an earlier block is still in flight.
@@ -143,9 +150,7 @@ def _counter(scratch: Scratch, at: tuple[Int32, Int32]) -> cute.Pointer:
 
 
 @cute.jit
-def dq_reduce(
-    partials: PartialDq, row_sums: RowSums | NoRowSums, tiles: Scheduler, blocks: QueryBlocks
-) -> None:
+def dq_reduce(partials: PartialDq, row_sums: RowSums, tiles: Scheduler, blocks: QueryBlocks) -> None:
     """The role of one warp."""
     turns, tile = (_FixedOrder if partials.spec.deterministic else _AnyOrder)(partials), tiles.next()
     while tile.exists:
@@ -153,16 +158,8 @@ def dq_reduce(
         for step in cutlass.range(walk.count, unroll=1):
             head, block = walk.at(step)
             turns.enter(blocks.scratch, (head, first + block), walk.dq_order(step))
-            _add_block(partials, row_sums, blocks.scratch, (head, first + block), turns.drains)
+            partials.add_block(row_sums, blocks.scratch, (head, first + block), turns.drains)
             turns.leave(blocks.scratch, (head, first + block))
         turns.end_tile()
         tile = tiles.next()
     turns.end()
-
-
-def _add_block(
-    partials: PartialDq, row_sums: Any, scratch: Scratch, at: tuple[Int32, Int32], is_drained: bool
-) -> None:
-    if partials.spec.corrects_dq:
-        row_sums.add(row_sums.take(), scratch.row_sums[*at, None].iterator)
-    partials.add_to(scratch.dq_accum[*at, None].iterator, is_drained)

@@ -12,6 +12,7 @@ from warploom.kernels.common.dropout import rescaled
 from warploom.kernels.common.fp8 import Descales
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.partials import Partials
+from warploom.kernels.common.precise import output_part
 from warploom.kernels.common.softmax import OnlineSoftmax, sink_of
 from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Mapped, TileShape
@@ -27,6 +28,7 @@ class Outputs(NamedTuple):
     maps: tuple[Mapped, ...] = ()  # of the output, and if precise its residual
     out: cute.Tensor | None = None
     partials: cute.Tensor | None = None
+    residual: cute.Tensor | None = None
 
     @staticmethod
     def of(call: Call, box: TileShape) -> "Outputs":
@@ -75,12 +77,15 @@ class ResultRow(Record):
     def store(self, values: cute.Tensor, first_column: Int32, run: cutlass.Constexpr) -> None:
         """Straight from the registers."""
         store = partial(
-            store_row_if, self._exists, values, first_column=first_column, run=run, lanes=self._like.lanes
+            store_row_if, self._exists, first_column=first_column, run=run, lanes=self._like.lanes
         )
+        outputs, at = self._outputs, (self._row, None, self._head, self._entry)
         if self._tile.splits == 1:
-            store(self._outputs.out[self._row, None, self._head, self._entry])
+            store(values, outputs.out[at])
+            if cutlass.const_expr(self._spec.precise):
+                store(output_part(values, outputs.out.element_type, 1), outputs.residual[at])
         elif cutlass.const_expr(self._spec.serving):
-            store(Partials(self._outputs.partials).out(*self._in_slot))
+            store(values, Partials(outputs.partials).out(*self._in_slot))
 
 
 @cute.jit
@@ -97,7 +102,7 @@ def store_row_if(
         for first in cutlass.range_constexpr(0, cute.size(values), run):
             piece = cute.make_rmem_tensor(run, Float32)
             for index in cutlass.range_constexpr(run):
-                piece[index] = values[first + index]
+                piece[index] = Float32(values[first + index])
             store_run(piece, row, first_column + first * lanes)
 
 

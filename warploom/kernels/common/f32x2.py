@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import BFloat16, Float32, Int32, cute
 
-from warploom.kernels.common.tracing import Record
+from warploom.kernels.common.tracing import Record, compute
 
 Pair = tuple[Float32, Float32]
 
@@ -13,6 +13,7 @@ _EXP2_COEFFICIENTS = (0.05500893294811249, 0.2422109693288803, 0.693282902240753
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
 # Adding this rounds to an integer, which it leaves in the lowest bits.
 _ROUNDER = float(3 * 2 ** (_MANTISSA_BITS - 1))
+_HALVES = ".reg .b16 low, high; mov.b32 {low, high}, $2;"
 
 
 def both(value: Any) -> Pair:
@@ -25,6 +26,13 @@ def negated(pair: Pair) -> Pair:
 
 def exp2(x: Any) -> Any:
     return cute.math.exp2(x, fastmath=True)
+
+
+def widen(word: Int32, dtype: Any) -> Pair:
+    """The two 16-bit values of a register."""
+    if dtype is BFloat16:
+        return (word << 16).bitcast(Float32), (word & -(2**16)).bitcast(Float32)
+    return compute(f"{{ {_HALVES} cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }}", [word], Float32, Float32)
 
 
 class F32x2(Record):
@@ -44,6 +52,14 @@ class F32x2(Record):
         if self._native:
             return cute.arch.fma_packed_f32x2(a, b, c)
         return cute.math.fma(a[0], b[0], c[0]), cute.math.fma(a[1], b[1], c[1])
+
+    def add_word(self, sums: Pair, word: Int32, dtype: Any) -> Pair:
+        """Add the two 16-bit values of a register."""
+        if not self._native:
+            return self.add(sums, widen(word, dtype))
+        name = "bf16" if dtype is BFloat16 else "f16"  # Blackwell's addition can widen an operand itself
+        code = f"{{ {_HALVES} add.rn.f32.{name} $0, low, $3; add.rn.f32.{name} $1, high, $4; }}"
+        return compute(code, [word, *sums], Float32, Float32)
 
     def exp2(self, x: Pair, by_polynomial: bool = False) -> Pair:
         """The polynomial spares the special-function unit, as in FlashAttention-4. It needs x <= 127.

@@ -7,7 +7,7 @@ from cutlass import Int32, cute
 
 from warploom.kernels.common.fp8 import Descales
 from warploom.kernels.common.gather import finish_gathers
-from warploom.kernels.common.gradients import QueryBlocks, block_of
+from warploom.kernels.common.query_blocks import QueryBlocks, block_of
 from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.tile import Tile
 from warploom.kernels.common.tma import Place, Rider, Stream

@@ -10,6 +10,7 @@ from cutlass import Int32, cute
 
 from warploom.kernels.common.call import Call, Options
 from warploom.kernels.common.mask import Integer
+from warploom.kernels.common.query_blocks import QueryBlocks
 from warploom.kernels.common.sequences import Entry
 from warploom.kernels.common.splits import splits_of
 from warploom.kernels.common.tile import Tile, Tiling
@@ -33,6 +34,7 @@ class Work(NamedTuple):
     splits: Int32 | None = None  # SMs that share each tile's walk, in a kernel where all have as many
     dropped: cute.Tensor | None = None
     partials: cute.Tensor | None = None
+    blocks: QueryBlocks | None = None  # in a precise backward
 
     @staticmethod
     def of(tiling: Tiling, call: Call, plan: cute.Tensor | None) -> "Work":
@@ -41,6 +43,8 @@ class Work(NamedTuple):
         work = Work(call.options, call.batch, heads, group, own.shape[0], other.shape[0], plan)
         if serving is not None:
             return work._replace(dropped=serving.dropped, partials=serving.partials)
+        if tiling.spec.kind == "backward" and tiling.spec.precise:
+            work = work._replace(blocks=QueryBlocks.of(tiling.spec, call))
         return work if tiling.by_queries else work.split(call.gradients.dkv_splits)
 
     def split(self, splits: Int32) -> "Work":

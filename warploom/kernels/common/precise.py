@@ -1,15 +1,14 @@
-"""What `precise` adds to the two passes. docs/precise.md derives it."""
+"""What `precise` adds to the forward, and the state that it leaves. docs/precise.md derives it."""
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
-import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, Uint32, cute
 
 from warploom.kernels.common.call import element_type
-from warploom.kernels.common.channel import Channel
-from warploom.kernels.common.f32x2 import both, exp2
+from warploom.kernels.common.f32x2 import both, exp2, widen
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.scores import ScoreChain
 from warploom.kernels.common.softmax import (
@@ -20,68 +19,141 @@ from warploom.kernels.common.softmax import (
     sink_logit,
     with_sink,
 )
-from warploom.kernels.common.tma import TileShape
-from warploom.kernels.common.tracing import Record, at_caller, elements, greatest, select, variables
-from warploom.kernels.spec import FP8, KernelSpec
+from warploom.kernels.common.tracing import Record, elements, greatest, select, variables
+from warploom.kernels.spec import FP8
 
-_SWIZZLE_ROWS = 8
+_SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
+# Up to here, the rounding of a logit in base 2 changes a weight by less than 2^-13.
+_LARGEST_FUSED_LOGIT = 2.0**11
+
+
+def is_huge(logit: Float32) -> Any:
+    return cute.math.abs(logit) > _LARGEST_FUSED_LOGIT
+
+
+class _Anchors(Record):
+    """Each row's base and anchor, which few blocks need. Where four lanes share two rows, each keeps one."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._lane = rows, cute.arch.lane_idx()
+        self._kept = variables(Int32, 2 if rows == 1 else 1, 0)  # bases first; an anchor counts from 1
+
+    def _get(self, index: int) -> Int32:
+        if self._rows == 1:
+            return self._kept[index]
+        return cute.arch.shuffle_sync(self._kept[0], self._lane & ~3 | index)
+
+    def of(self, row: int) -> tuple[Float32, Int32]:
+        return self._get(row).bitcast(Float32), self._get(self._rows + row) - 1
+
+    def set(self, row: int, base: Float32, anchor: Int32) -> None:
+        for index, value in (row, base.bitcast(Int32)), (self._rows + row, anchor + 1):
+            if self._rows == 1:
+                self._kept[index] = value
+            else:
+                self._kept[0] = select(self._lane & 3 == index, value, self._kept[0])
+
+    @property
+    def has_base(self) -> Any:
+        """True in some lane, if a row of the warp has one. Its bits are above those of any anchor."""
+        return Uint32(self._kept[0]) > 2**29
 
 
 class PreciseSoftmax(OnlineSoftmax):
-    """Its maximum is a score, not yet scaled, so that the top key's exponent is exactly 0.
+    """Its maximum lags, and the key that last raised it is the row's *anchor*.
 
-    It also keeps which key that is, and the sum of the weights as they are rounded for the MMA.
+    So a block is searched for that key only when a row's maximum jumps, which is seldom after the first.
+    A huge maximum is kept as a score, the row's *base*, and is subtracted before the scale applies.
     """
 
     def __init__(self, chain: ScoreChain, rows: int) -> None:
-        super().__init__(chain, rows)
-        self.applied, self.top_key = variables(Float32, rows, 0.0), variables(Int32, rows, -1)
+        super().__init__(chain, rows, _SLACK, chain.spec.config.polynomial)
+        self._anchors = _Anchors(rows)
+        self.applied = variables(Float32, rows, 0.0)  # the sum of the rounded weights
 
     def raise_maximum(self, scores: Fragment, first_key: Int32) -> None:
-        for row in range(scores.height):
-            old, values = self.maximum[row], elements(scores.row(row))
-            top = cute.arch.fmax(
-                old, scores.across_lanes(combine_all(values, cute.arch.fmax), cute.arch.fmax)
-            )
-            offset = Int32(-1)  # if another lane has it
-            for column, value in enumerate(values):
-                offset = select(value == top, scores.column_offset(column), offset)
-            key = select(offset < 0, -1, first_key + scores.first_column + offset)
-            self.top_key[row] = select(top > old, key, self.top_key[row])
-            self.correction[row], self.maximum[row] = exp2(self.chain.logit(old - top)), top
-            if self.chain.spec.max_logit:
-                self.highest[row] = select(top > old, self.chain.logit(top), self.highest[row])
+        tops = [self.top_score(scores, row) for row in range(scores.height)]
+        jumps = [~(self.chain.logit(top) - self.maximum[row] <= _SLACK) for row, top in enumerate(tops)]
+        self.correction.fill(1.0)
+        self._move_if(combine_all([self._anchors.has_base, *jumps], operator.or_, 1), scores, first_key, tops)
 
-    def exponentiate(self, scores: Fragment, columns: range) -> None:
-        f32x2 = self.chain.f32x2
-        for row in range(scores.height):
-            for column in columns[::2]:
-                low, high = f32x2.subtract(scores.pair(row, column), both(self.maximum[row]))
-                scores.set_pair(row, column, f32x2.exp2((self.chain.logit(low), self.chain.logit(high))))
-            # At once, or the rounded weights would have to be kept until `add_up`.
-            rounded = scores.row(row).load().to(element_type(self.chain.spec)).to(Float32)
-            added = combine_all([rounded[column] for column in columns], operator.add)
-            factor = 1.0 if columns.start else self.correction[row]
-            self.applied[row] = cute.math.fma(self.applied[row], Float32(factor), added)
+    @cute.jit
+    def _move_if(self, is_needed: Any, scores: Constexpr, first_key: Int32, tops: Sequence[Float32]) -> None:
+        if cute.arch.vote_any_sync(is_needed):
+            bases = [self._move(scores, row, top, first_key) for row, top in enumerate(tops)]
+            self._subtract(scores, bases)
+
+    def _subtract(self, scores: Fragment, bases: Sequence[Float32]) -> None:
+        for row, column in scores.pair_positions():
+            scores.set_pair(
+                row, column, self.chain.f32x2.subtract(scores.pair(row, column), both(bases[row]))
+            )
+
+    def _move(self, scores: Fragment, row: int, top: Float32, first_key: Int32) -> Float32:
+        """Returns the row's new base."""
+        chain, (old_base, anchor), old = self.chain, self._anchors.of(row), self.maximum[row]
+        stays, logit = chain.logit(top - old_base) - old <= _SLACK, chain.logit(top)
+        base = select(stays, old_base, select(is_huge(logit), top, 0.0))
+        self.maximum[row] = select(stays, old, select(is_huge(logit), 0.0, logit))
+        fall = chain.logit(old_base - base) + (old - self.maximum[row])
+        self.correction[row] = exp2(cute.arch.fmin(fall, 0.0, nan=True))
+        self.applied[row] *= self.correction[row]
+        self._anchors.set(row, base, select(stays, anchor, _find(scores, row, top, first_key)))
+        return base
+
+    def add_up(self, weights: Fragment) -> None:
+        super().add_up(weights)
+        if self.chain.dropout:  # which keeps some of them from the MMA
+            self._add(weights.rounded(element_type(self.chain.spec)))
+
+    def add_rounded(self, weights: cute.Tensor) -> None:
+        if not self.chain.dropout:
+            self._add(weights)
+
+    def _add(self, weights: cute.Tensor) -> None:
+        """A thread's rows take turns, word by word."""
+        words, rows = elements(cute.recast_tensor(weights, Int32)), cute.size(self.total)
+        for row in range(rows):
+            sums = self.applied[row], Float32(0)
+            for word in words[row::rows]:
+                sums = self.chain.f32x2.add_word(sums, word, weights.element_type)
+            self.applied[row] = sums[0] + sums[1]
+
+    @cute.jit
+    def rescale(self, out: Constexpr) -> None:
+        if cute.arch.vote_any_sync(
+            combine_all([x != 1.0 for x in elements(self.correction)], operator.or_, 1)
+        ):
+            OnlineSoftmax.rescale(self, out)
 
     def finish(self, like: Fragment, row: int, sink: Float32) -> tuple[Float32, Float32, tuple[Any, ...]]:
-        top_key = like.across_lanes(self.top_key[row], greatest)
-        maximum = select(top_key < 0, LOWEST, cute.arch.fmax(self.chain.logit(self.maximum[row]), LOWEST))
+        chain, (base, anchor), maximum = self.chain, self._anchors.of(row), self.maximum[row]
         total, applied = (like.across_lanes(x[row], operator.add) for x in (self.total, self.applied))
-        correction, applied, _ = with_sink(applied, maximum, sink)
-        log_total = select(top_key < 0, math.inf, cute.math.log2(total, fastmath=True))
-        state = self.maximum[row], log_total, top_key.bitcast(Float32)
-        return select(applied == 0.0, 0.0, correction / applied), with_sink(total, maximum, sink)[2], state
+        logit = cute.arch.fmax(chain.logit(base) + maximum, LOWEST, nan=True)
+        correction, applied, _ = with_sink(applied, logit, sink)
+        score = select(base == 0.0, select(anchor < 0, 0.0, chain.score(maximum)), base)
+        lost = select(base == 0.0, chain.logits_minus(both(score), both(maximum))[0], 0.0)
+        log_total = select(total == 0.0, math.inf, cute.math.log2(total, fastmath=True) - lost)
+        state = score, log_total, anchor.bitcast(Float32)
+        return select(applied == 0.0, 0.0, correction / applied), with_sink(total, logit, sink)[2], state
+
+
+def _find(scores: Fragment, row: int, score: Float32, first_key: Int32) -> Int32:
+    """A key with this score, or -1."""
+    offset = Int32(-1)
+    for column in range(scores.width):
+        offset = select(scores[row, column] == score, scores.column_offset(column), offset)
+    return scores.across_lanes(select(offset < 0, -1, first_key + scores.first_column + offset), greatest)
 
 
 def split_with_sink(
-    chain: ScoreChain, maximum: Float32, log_total: Float32, sink: Float32
+    chain: ScoreChain, score: Float32, log_total: Float32, sink: Float32
 ) -> tuple[Float32, Float32, Float32]:
     """From a row's state: the log of its sum with the sink in it, the sink's weight, and the keys' weight.
 
     Neither weight is taken as 1 less the other, which would leave nothing of a small one.
     """
-    log_odds = sink_logit(sink) - chain.logit(maximum) - log_total
+    log_odds = sink_logit(sink) - chain.logit(score) - log_total
     odds = exp2(-cute.math.abs(log_odds))
     larger, leads = 1.0 / (1.0 + odds), log_odds > 0.0
     shift = log_total + cute.arch.fmax(log_odds, 0.0) + cute.math.log2(1.0 + odds, fastmath=True)
@@ -97,58 +169,12 @@ def make_softmax(chain: ScoreChain, rows: int, slack: float = 0.0) -> OnlineSoft
 
 def output_part(values: cute.Tensor, dtype: Any, part: int) -> cute.Tensor:
     """Part 0 is the rounded output. Part 1 is what that rounding lost."""
-    exact, rounded = values.load(), cute.make_rmem_tensor(values.shape, dtype)
-    rounded.store((exact - exact.to(dtype).to(Float32) if part else exact).to(dtype))
+    rounded = cute.make_rmem_tensor(values.shape, dtype)
+    rounded.store(values.load().to(dtype))
+    if part:
+        lost = cute.make_rmem_tensor(values.shape, Float32)
+        for index, word in enumerate(elements(cute.recast_tensor(rounded, Int32))):
+            for at, kept in enumerate(widen(word, dtype), 2 * index):
+                lost[at] = values[at] - kept
+        rounded.store(lost.load().to(dtype))
     return rounded
-
-
-class RowSums(Channel):
-    """Sums each query's rounded dS over a tile's keys, from the copy that is staged for dQ."""
-
-    def __init__(
-        self, smem: Any, buffer: cute.Pointer, shape: TileShape, stages: int, producer_warps: int
-    ) -> None:
-        super().__init__(smem, stages, consumer_warps=1, producer_warps=producer_warps)
-        self._buffer, self._shape = buffer, shape
-
-    @cute.jit
-    def take(self) -> cute.Tensor:
-        """For one warp. A lane has two adjacent queries of each panel."""
-        totals = variables(Float32, 2 * self._shape.panels, 0.0)
-        self.wait()
-        for first_key in cutlass.range(0, self._shape.rows, _SWIZZLE_ROWS, unroll=1):
-            self._add_keys(totals, first_key)
-        self.release(after_loads=True)
-        return totals
-
-    def _add_keys(self, totals: cute.Tensor, first_key: Int32) -> None:
-        shape, dtype = self._shape, self._buffer.dtype
-        first = shape.address(self._buffer, first_key, 2 * cute.arch.lane_idx()) + self.stage * (
-            2 * shape.size
-        )
-        for panel in range(shape.panels):
-            for key in range(_SWIZZLE_ROWS):
-                address = (first ^ key << 4) + 2 * shape.offset(key, panel * shape.panel)
-                pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=4)
-                pair = cute.make_tensor(pointer, cute.make_layout(2)).load().to(Float32)
-                totals[2 * panel] += pair[0]
-                totals[2 * panel + 1] += pair[1]
-
-    @at_caller
-    def add(self, totals: cute.Tensor, target: cute.Pointer) -> None:
-        for index, total in enumerate(elements(totals)):
-            query = index // 2 * self._shape.panel + 2 * cute.arch.lane_idx() + index % 2
-            arguments = [(target + query).toint(), total]
-            cute.arch.inline_ptx("red.relaxed.gpu.global.add.f32 [{$r0}], {$r1};", read_only_args=arguments)
-
-
-class NoRowSums(Record):
-    """Stands in where dQ is not corrected, and compiles to nothing."""
-
-    def initialise(self) -> None: ...
-    def acquire(self) -> None: ...
-    def publish(self) -> None: ...
-
-
-def make_row_sums(spec: KernelSpec, *arguments: Any) -> RowSums | NoRowSums:
-    return RowSums(*arguments) if spec.corrects_dq else NoRowSums()

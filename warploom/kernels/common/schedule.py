@@ -17,6 +17,7 @@ from warploom.kernels.common.plan import Plan
 from warploom.kernels.common.sequences import dropped_keys
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tracing import (
+    WARP_SIZE,
     at_caller,
     greatest,
     least,
@@ -25,7 +26,7 @@ from warploom.kernels.common.tracing import (
     store_ints,
     variables,
 )
-from warploom.kernels.common.walk import walk_of
+from warploom.kernels.common.walk import BackwardWalk, walk_of
 from warploom.kernels.spec import round_up
 
 CLAIM_AHEAD = 2  # blocks that the loader has left, which hide a claim's two trips to L2
@@ -36,7 +37,7 @@ class Scheduler(Channel):
         super().__init__(smem, stages=1, consumer_warps=consumer_warps)
         self.spec, self.tiling, self.work = tiling.spec, tiling, work
         last = "list" if self.spec.listed else "slot" if self.spec.serving else "dropped"
-        self._fields = Tile._fields.index(last) + 1
+        self._fields = Tile._fields.index(last if work.blocks is None else "has_bases") + 1
         # A list takes longer to make, and far longer with each step's turn at dQ.
         self._ahead = CLAIM_AHEAD * (1 if not self.spec.listed else 8 if tiling.waits_for_others else 2)
         self._posted = variables(Int32, 1, 0)
@@ -126,12 +127,24 @@ class Scheduler(Channel):
         if self.spec.serving:
             self._ask_for_merge(tile)
             tile = tile._replace(dropped=dropped_keys(work.dropped, tile.sequence))
+        if work.blocks is not None:
+            tile = tile._replace(has_bases=self._find_bases(tile))
         if not self.spec.listed:
             return tile
         # Every role has taken the last tile, and so has done with the list of the one before that.
         self._posted[0] ^= 1
         tile = tile._replace(list=2 * cute.arch.block_idx()[0] + self._posted[0])
         return tile._replace(steps=self.walk(tile).write())
+
+    @cute.jit
+    def _find_bases(self, tile: Tile) -> Int32:
+        """Whether any block of queries that the tile meets is `marked`."""
+        walk, marks = BackwardWalk(self.tiling, self.work.options, tile, self.work.group), Int32(0)
+        for step in cutlass.range(cute.arch.lane_idx(), walk.query_blocks, WARP_SIZE, unroll=4):
+            head, start, block = walk.query_block(step)
+            number = self.work.blocks.first(self.spec, tile.sequence, start) + block
+            marks |= self.work.blocks.scratch.statistics[head, number, 0].bitcast(Int32)
+        return Int32(cute.arch.vote_any_sync(marks & 1 != 0))
 
     @cute.jit
     def _ask_for_merge(self, tile: Tile) -> None:

@@ -182,6 +182,18 @@ class ScoreChain(Record):
     def logit(self, score: Float32) -> Float32:
         return score if self.factor is None else score * self.factor
 
+    def score(self, logit: Float32) -> Float32:
+        return logit if self.factor is None else logit * cute.arch.rcp_approx(self.factor)
+
+    def slope(self, score: Float32) -> Float32:
+        """The chain's derivative where it leaves this score, or 0 if the score does not tell that."""
+        if not self.has_derivative:
+            return Float32(1)
+        if any(each.has_derivative for each in self.operations[:-1]):
+            return Float32(0)
+        a, b = self.operations[-1].derivative(both(score))
+        return 1.0 - a[0] * b[0]
+
     def logits_minus(self, scores: Pair, shifts: Pair) -> Pair:
         if self.factor is None:
             return self.f32x2.subtract(scores, shifts)
@@ -242,6 +254,14 @@ class Derivative(Record):
                 target.set_pair(
                     *at, f32x2.multiply(target.pair(*at), f32x2.multiply_add(negated(a), b, both(1)))
                 )
+
+    def rest(self, target: Fragment, slopes: Sequence[Sequence[Float32]]) -> Fragment:
+        """The target, times what the derivative has beyond these slopes, which are by row and column."""
+        rest = target.clone()
+        self.multiply(rest)
+        for row, column in rest.positions():
+            rest[row, column] = cute.math.fma(target[row, column], -slopes[row][column], rest[row, column])
+        return rest
 
     def fold_into(self, weights: Fragment) -> Fragment:
         """Multiply the weights by it, and return what they were.

@@ -52,15 +52,18 @@ class OnlineSoftmax(Record):
         self.exponentiate(scores, range(scores.width))
         self.add_up(scores)
 
-    def raise_maximum(self, scores: Fragment, first_key: Int32) -> None:
+    def top_score(self, scores: Fragment, row: int) -> Float32:
         # The polynomial would hide a NaN, so then the maximum keeps it.
         fmax = partial(cute.arch.fmax, nan=self._polynomial > 0)
+        top = scores.across_lanes(combine_all(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
+        if self.chain.spec.max_logit:
+            self.highest[row] = fmax(self.highest[row], self.chain.logit(top))
+        return top
+
+    def raise_maximum(self, scores: Fragment, first_key: Int32) -> None:
+        fmax = partial(cute.arch.fmax, nan=self._polynomial > 0)
         for row in range(scores.height):
-            old = self.maximum[row]
-            top = scores.across_lanes(combine_all(elements(scores.row(row)), fmax, 4 // scores.height), fmax)
-            top = self.chain.logit(top)
-            if self.chain.spec.max_logit:
-                self.highest[row] = fmax(self.highest[row], top)
+            old, top = self.maximum[row], self.chain.logit(self.top_score(scores, row))
             top = top - FP8_BOOST if self.chain.spec.weights_dtype == FP8 else top
             top = select(top - old <= self._slack, old, top) if self._slack else fmax(old, top)
             self.correction[row], self.maximum[row] = exp2(old - top), top
@@ -78,6 +81,9 @@ class OnlineSoftmax(Record):
             pairs = [weights.pair(row, column) for column in range(0, weights.width, 2)]
             even, odd = combine_all(pairs, self.chain.f32x2.add, max(2 // weights.height, 1))
             self.total[row] = cute.math.fma(self.total[row], self.correction[row], even + odd)
+
+    def add_rounded(self, weights: cute.Tensor) -> None:
+        """It is shown all weights as the MMA gets them, before the next block raises the maximum."""
 
     def rescale(self, out: Fragment) -> None:
         for row in range(out.height):

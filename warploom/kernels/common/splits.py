@@ -25,7 +25,13 @@ from warploom.kernels.common.tracing import (
     thread_index,
     variables,
 )
-from warploom.kernels.spec import FAIR_ENOUGH, LEAST_SPLIT_BLOCKS, MAX_SPLITS, SLOTS_FOR_EACH_SM
+from warploom.kernels.spec import (
+    FAIR_ENOUGH,
+    LEAST_SPLIT_BLOCKS,
+    LEAST_WAVE_BLOCKS,
+    MAX_SPLITS,
+    SLOTS_FOR_EACH_SM,
+)
 
 _SPLIT_BITS = MAX_SPLITS.bit_length()
 
@@ -111,9 +117,13 @@ class Splitter(Record):
             self._total[0] = sum(elements(self._sums))  # in a fixed order, so that the splits repeat
 
     def _splits(self, blocks: Int32) -> Int32:
+        slots, waves = Float32(self._partials.slots), Float32(SLOTS_FOR_EACH_SM)
+        if self._tiling.spec.is_large:
+            is_brief = self._total[0] < slots * LEAST_WAVE_BLOCKS
+            slots, waves = select(is_brief, slots / SLOTS_FOR_EACH_SM, slots), select(is_brief, 1.0, waves)
         # The half keeps an even share from rounding down, and is too little to overdraw.
-        share = Float32(blocks) * (Float32(self._partials.slots) + 0.5) / cute.arch.fmax(self._total[0], 1.0)
-        wanted = select(share > FAIR_ENOUGH * SLOTS_FOR_EACH_SM, Int32(share), 1)
+        share = Float32(blocks) * (slots + 0.5) / cute.arch.fmax(self._total[0], 1.0)
+        wanted = select(share > FAIR_ENOUGH * waves, Int32(share), 1)
         return greatest(least(least(wanted, quotient(blocks, LEAST_SPLIT_BLOCKS)), self._rule.most_splits), 1)
 
     def cut(self, entry: Entry) -> tuple[Int32, Int32]:

@@ -48,6 +48,7 @@ class Tile(NamedTuple):
     slot: Int32 = 0  # for serving: where a split leaves its result
     steps: Int32 = 0  # for a listed walk
     list: Int32 = 0  # which one holds them
+    has_bases: Int32 = 0  # in a precise backward: some query has a huge logit, so all steps count as masked
 
     @property
     def exists(self) -> Any:

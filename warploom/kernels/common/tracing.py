@@ -71,9 +71,9 @@ def _four(first: int, kind: str) -> str:
     return "{ " + ", ".join(f"{{${kind}{first + index}}}" for index in range(4)) + " }"
 
 
-def read_words(opcode: str, address: Int32) -> list[Int32]:
+def read_words(opcode: str, address: Int32, offset: int = 0) -> list[Int32]:
     """Four, from shared memory."""
-    code = f"{opcode} {_four(0, 'w')}, [{{$r0}}];"
+    code = f"{opcode} {_four(0, 'w')}, [{{$r0}}+{offset}];"
     return list(cute.arch.inline_ptx(code, write_only_types=[Int32] * 4, read_only_args=[address]))
 
 

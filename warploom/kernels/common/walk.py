@@ -130,7 +130,8 @@ class BackwardWalk(_BandWalk):
         super().__init__(tiling, options, tile)
 
     def _share(self, blocks: Blocks) -> Blocks:
-        return blocks.deal(self._heads, self._split, self._splits)
+        own, is_usual = blocks.deal(self._heads, self._split, self._splits), self.tile.has_bases == 0
+        return own._replace(interior_end=select(is_usual, own.interior_end, own.interior_first))
 
     def at(self, step: Int32) -> tuple[Int32, Int32]:
         """The other side's head and block."""
@@ -140,6 +141,21 @@ class BackwardWalk(_BandWalk):
         number = round_ * self._splits + self._split
         block = quotient(number, self._heads)
         return self._first_head + number - block * self._heads, block
+
+    @property
+    def query_blocks(self) -> Int32:
+        """How many blocks of queries, of any head, it meets."""
+        tile, rows = self.tile, self.tiling.spec.config.tile_q
+        own = ceil_quotient(least(greatest(tile.length - tile.first_row, 0), self.tiling.tile_rows), rows)
+        return own if self.tiling.by_queries else self.count
+
+    def query_block(self, index: Int32) -> tuple[Int32, Int32, Int32]:
+        """Its head, its sequence's first query, and its number within the sequence."""
+        tile = self.tile
+        if self.tiling.by_queries:
+            return tile.head, tile.start, quotient(tile.first_row, self.tiling.spec.config.tile_q) + index
+        head, block = self.at(index)
+        return head, tile.other_start, block
 
     def dq_order(self, step: Int32) -> Int32:
         """How many of the key tiles that see this step's query block add to its dQ before this one."""

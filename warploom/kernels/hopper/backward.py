@@ -32,17 +32,19 @@ from warploom.kernels.common.dq_reduce import PartialDq, dq_reduce
 from warploom.kernels.common.dropout import rescaled
 from warploom.kernels.common.epilogue import clear_if, store_row_if
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.gradients import QueryBlocks, map_operands, surround
+from warploom.kernels.common.gradients import map_operands, surround
 from warploom.kernels.common.loads import StatisticsRiders, load_backward
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.order import Work
-from warploom.kernels.common.precise import make_row_sums
+from warploom.kernels.common.query_blocks import QueryBlocks
+from warploom.kernels.common.row_sums import StagedSums, sums_by_keys
 from warploom.kernels.common.schedule import Scheduler
 from warploom.kernels.common.scores import HeadChain, ScoreChain, operations
 from warploom.kernels.common.softmax_grad import (
     Statistics,
     multiply_by_weights,
     recompute_weights,
+    rest_of,
     subtract_delta,
 )
 from warploom.kernels.common.split_sum import Partial
@@ -63,10 +65,10 @@ from warploom.kernels.hopper.budget import dq_piece, query_slices
 from warploom.kernels.spec import KernelSpec
 
 _WARPGROUPS = 2
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 _LOAD_WARP, _SCHEDULE_WARP, _REDUCE_WARP = 0, 1, 2
 _BOTH_GROUPS_BARRIER = 1
 _FREE_STATISTICS = 256  # in a stage: `Chip.fits` leaves room for so many
+_FREE_ROW_SUMS = 512  # and beside those of 64 queries, for so many 16-bit elements more
 
 
 class Shapes(Record):
@@ -87,14 +89,17 @@ class Shapes(Record):
         self.k = TileShape(tile_k, spec.qk_dim, tma.panel_width(q_panel, *self.dq_widths))
         self.d_out, self.v = TileShape(tile_q, spec.v_dim, v_panel), TileShape(tile_k, spec.v_dim, v_panel)
         self.scores = TileShape(tile_k, tile_q, 64)
+        self.sums_by_mma = spec.corrects_dq and not spec.row_sum_room  # a producer then needs more registers
+        self.registers = (232, 40) if self.sums_by_mma else (240, 24)  # the consumers', and the producers'
         # Shared memory's bandwidth bounds the loop, so spare registers keep some columns of K.
         crowded = operations(spec) or spec.has_extras or spec.precise or spec.ragged or spec.mask == "window"
         self.held_columns = 0 if crowded or self.dq_by_rows or self.slices > 1 else 32
         piece = 2 * tile_q * self.dq_piece  # in 16-bit elements
         rest = self.k.size + self.v.size + 2 * parts * self.scores.size + piece
+        rest += max(spec.row_sum_room - _FREE_ROW_SUMS, 0)
         self.d_out_stages = stages if spec.chip.fits(rest + stages * (self.q.size + self.d_out.size)) else 1
         rest += stages * self.q.size + self.d_out_stages * self.d_out.size
-        rest += 2 * stages * max(spec.statistics * tile_q - _FREE_STATISTICS, 0)
+        rest += 2 * stages * max(spec.staged_statistics * tile_q - _FREE_STATISTICS, 0)
         self.dq_stages = 2 if spec.chip.fits(rest + piece) else 1
 
     def statistics_layout(self) -> cute.Layout:
@@ -125,6 +130,7 @@ class Pipeline(Record):
 
     def __init__(self, shapes: Shapes, tensors: Tensors, work: Work) -> None:
         self.spec, self.shapes, self.tensors, self.options = shapes.spec, shapes, tensors, work.options
+        self.blocks = work.blocks
         smem, spec, warps = SmemAllocator(), shapes.spec, _WARPGROUPS * mma.WARPS
         depths = {"k": 1, "v": 1, "q": spec.config.stages, "d_out": shapes.d_out_stages}
         buffers = {
@@ -137,15 +143,21 @@ class Pipeline(Record):
             tma.allocate(smem, element_type(spec), 2 * shapes.scores.size) if shapes.shared_keys else None
         )
         self.staging = variables(Int32, 1, 0)
-        statistics = cute.make_layout((spec.statistics * spec.config.tile_q, spec.config.stages))
+        statistics = cute.make_layout((spec.staged_statistics * spec.config.tile_q, spec.config.stages))
         self.statistics = smem.allocate_tensor(Float32, statistics, byte_alignment=16)
         self.dq = PartialDq(smem, spec, shapes.dq_piece, shapes.dq_stages, producer_warps=warps)
         self.k, self.v, self.q, self.d_out = (
             Stream(smem, getattr(tensors, name), getattr(shapes, name), buffers[name], n, warps, spec.ragged)
             for name, n in depths.items()
         )
-        self.row_sums = make_row_sums(spec, smem, self.d_scores, shapes.scores, 2, warps)
+        self.row_sums = sums_by_keys(
+            spec, smem, warps, partial(StagedSums, spec, self.panel_of_d_scores, self.dq)
+        )
         self.tiles = Scheduler(smem, shapes.tiling, work, warps + 2)
+
+    def panel_of_d_scores(self, stage: Int32, panel: int) -> cute.Pointer:
+        shape = self.shapes.scores
+        return self.d_scores + (stage * shape.size + panel * shape.offset(0, shape.panel))
 
 
 class Operands(Record):
@@ -179,8 +191,8 @@ class Operands(Record):
         thread = thread_index() - mma.THREADS
         first_statistic = corner[1] + 4 * (thread & 3)
         layout = cute.make_layout(
-            ((4, self.queries // 16), shapes.slices, spec.statistics, spec.config.stages),
-            stride=((1, 16), self.queries, spec.config.tile_q, spec.statistics * spec.config.tile_q),
+            ((4, self.queries // 16), shapes.slices, spec.staged_statistics, spec.config.stages),
+            stride=((1, 16), self.queries, spec.config.tile_q, spec.staged_statistics * spec.config.tile_q),
         )
         self.statistics = cute.make_tensor(
             hoist_shared(pipe.statistics.iterator + first_statistic, 16), layout
@@ -208,6 +220,10 @@ class KeyGradients(Record):
             mma.accumulator(dim // shapes.parts, first_key) for dim in (spec.qk_dim, spec.v_dim)
         )
         self.chain, self.walk = ScoreChain(spec, pipe.options), pipe.tiles.walk(tile)
+        if pipe.blocks is not None:
+            self.first_block = cute.arch.make_warp_uniform(
+                pipe.blocks.first(spec, tile.sequence, tile.other_start)
+            )
         self.both_groups = NamedBarrier(_BOTH_GROUPS_BARRIER, _WARPGROUPS * mma.WARPS)
 
     def run(self) -> None:
@@ -270,9 +286,12 @@ class KeyGradients(Record):
             pipe.d_out.wait()
         d_out = tiles.d_out.stage(pipe.d_out.stage).part(self.queries, index)
         mma.multiply(d_scores, tiles.v, d_out, accumulate=False)
-        self.softmax_grad(chain, block, masked, scores, d_scores, partial(self.read_statistic, index))
+        rest = self.softmax_grad(
+            chain, block, masked, scores, d_scores, partial(self.read_statistic, chain, block, index)
+        )
         kept = chain.dropped(scores, self.walk.first_column(block))
         weights, rounded = kept.rounded(dtype), d_scores.rounded(dtype)
+        pipe.row_sums.put(d_scores, rest, like=scores)
         pipe.row_sums.acquire()
         tiles.d_scores_stager.write(rounded, pipe.staging[0], index * self.queries)
         return weights, rounded
@@ -291,26 +310,33 @@ class KeyGradients(Record):
         scores: Fragment,
         d_scores: Fragment,
         statistics: Statistics,
-    ) -> None:
-        """From S and dP, which are still in flight, to P and dS."""
+    ) -> Fragment | None:
+        """From S and dP, which are still in flight, to P and dS. Returns what `RowSums.put` needs besides."""
         mma.wait(scores, pending=1)
         first_query = self.walk.first_column(block)
-        derivative = chain.apply(scores, first_query, masked)
+        derivative, rest = chain.apply(scores, first_query, masked), None
         if self.chain.has_derivative:  # while what it needs is at hand
             self.wait_for_dp(chain, first_query, d_scores, statistics)
+            rest = rest_of(self.chain, derivative, d_scores, statistics)
             derivative.multiply(d_scores)
             if masked:  # ends a basic block, or ptxas would hold the scores both with and without the mask
                 pin(d_scores.values)
                 self.pipe.dq.acquire()
         if masked:
             self.walk.mask(scores, block, chain.head)
-        recompute_weights(self.chain, scores, statistics)
+        recompute_weights(self.chain, scores, statistics, masked)
         # This wait ends a basic block. Without one, ptxas waits for dP before most of the exponentials.
         pin(scores.values)
         self.pipe.dq.acquire()
         if not self.chain.has_derivative:
             self.wait_for_dp(chain, first_query, d_scores, statistics)
+        if self.pipe.shapes.sums_by_mma:  # and this one keeps it from rounding P while it holds all deltas
+            pin(d_scores.values)
+            pin(scores.values)
+            self.pipe.dq.acquire()
         multiply_by_weights(self.chain, d_scores, scores)
+        multiply_by_weights(self.chain, rest, scores)
+        return rest
 
     def wait_for_dp(
         self, chain: HeadChain, first_query: Int32, d_scores: Fragment, statistics: Statistics
@@ -320,9 +346,15 @@ class KeyGradients(Record):
         chain.drop(d_scores, first_query)
         subtract_delta(self.chain, d_scores, statistics)
 
-    def read_statistic(self, index: int, which: int) -> cute.Tensor:
+    def read_statistic(self, chain: HeadChain, block: Int32, index: int, which: int) -> cute.Tensor:
         """One statistic of each of the thread's columns of a slice."""
-        source = self.operands.statistics[None, index, which, self.pipe.q.stage]
+        pipe, staged = self.pipe, self.operands.statistics
+        source = staged[None, index, which, pipe.q.stage]
+        if which >= pipe.spec.staged_statistics:
+            first = pipe.blocks.scratch.statistics[chain.head, self.first_block + block, None].iterator
+            own = quotient(Int32(staged.iterator.toint()) - Int32(pipe.statistics.iterator.toint()), 4)
+            first += own + staged.layout((0, index, which, 0))
+            source = cute.make_tensor(first.align(16), source.layout)
         values = cute.make_rmem_tensor(source.shape, Float32)
         cute.autovec_copy(source, values)
         return values
@@ -421,7 +453,7 @@ def backward(shapes: Constexpr, tensors: Tensors, blocks: QueryBlocks, work: Wor
     initialise_together(*channels, tensors.dk, tensors.dv)
     warp = warp_index()
     if warp < mma.WARPS:
-        cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+        cute.arch.setmaxregister_decrease(shapes.registers[1])
         if warp == _LOAD_WARP:
             riders = StatisticsRiders(blocks, pipe.statistics)
             load_backward(pipe.tiles, (pipe.k, pipe.v), [(pipe.q, pipe.d_out)], riders)
@@ -430,7 +462,7 @@ def backward(shapes: Constexpr, tensors: Tensors, blocks: QueryBlocks, work: Wor
         if warp == _REDUCE_WARP:
             dq_reduce(pipe.dq, pipe.row_sums, pipe.tiles, blocks)
     else:
-        cute.arch.setmaxregister_increase(_CONSUMER_REGISTERS)
+        cute.arch.setmaxregister_increase(shapes.registers[0])
         consume(pipe, quotient(warp, mma.WARPS) - 1)
 
 

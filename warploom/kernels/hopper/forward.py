@@ -36,7 +36,7 @@ from warploom.kernels.common.tma import TileShape
 from warploom.kernels.common.tracing import Record, at_caller, pin, quotient, select, warp_index
 from warploom.kernels.hopper import mma
 from warploom.kernels.hopper.epilogue import DirectEpilogue, TmaEpilogue
-from warploom.kernels.hopper.output import make_output
+from warploom.kernels.hopper.output import RoundedSums, SumsByMma, make_output, ones_shape, write_ones
 from warploom.kernels.spec import KernelSpec
 
 _LOAD_WARP, _SCHEDULE_WARP, _FIRST_SPARE_WARP = range(3)
@@ -54,7 +54,10 @@ class Shapes(Record):
         self.inputs = q, k, v = InputShapes.of(spec, None if spec.serving else self.out.panel)
         self.epilogue = DirectEpilogue if spec.serving else TmaEpilogue
         # With a buffer of its own for the output, the next Q loads while this tile finishes.
-        both_fit = spec.chip.fits(q.size + self.out.size + config.stages * (k.size + v.size))
+        taken = q.size + self.out.size + config.stages * (k.size + v.size)
+        both_fit, ones = spec.chip.fits(taken), ones_shape(spec)
+        wants_ones = spec.precise and not spec.dropout and spec.v_dim <= 64
+        self.ones = ones if wants_ones and spec.chip.fits(taken + ones.size) else None
         self.out_over_q = self.epilogue is TmaEpilogue and not both_fit
         # Of each consumer warpgroup, and of the producers' one.
         self.registers = (
@@ -70,6 +73,7 @@ class Pipeline(Record):
         self.sources, self.outputs = sources, outputs
         smem, dtype, consumers = SmemAllocator(), element_type(self.spec), shapes.warpgroups * mma.WARPS
         q = tma.allocate(smem, dtype, max(shapes.inputs.q.size, shapes.out.size * shapes.out_over_q))
+        self.ones = shapes.ones and tma.allocate(smem, dtype, shapes.ones.size)
         self.epilogue = shapes.epilogue(
             smem, self.spec, shapes.out, outputs, q if shapes.out_over_q else None
         )
@@ -83,6 +87,7 @@ class Operands(Record):
         self.q = Operand.of(pipe.q.buffer, pipe.q.shape).part(mma.ROWS, group).hoisted()
         self.k = Operand.of(pipe.k.buffer, pipe.k.shape).hoisted()
         self.v = Operand.of(pipe.v.buffer, pipe.v.shape, is_transposed=not pipe.spec.transposes_v).hoisted()
+        self.ones = pipe.shapes.ones and Operand.of(pipe.ones, pipe.shapes.ones).hoisted()
 
 
 class PingPong(Record):
@@ -114,6 +119,9 @@ class Attention(Record):
         self.scores = mma.accumulator(spec.config.tile_k, group * mma.ROWS).pack_gqa(spec.pack)
         self.out = make_output(spec, group * mma.ROWS)
         self.online = make_softmax(pipe.sources.chain(spec, pipe.options, tile), self.scores.height)
+        self.sums = (
+            RoundedSums(self.online) if operands.ones is None else SumsByMma(self.online, operands.ones)
+        )
         self.chain = self.online.chain.at(tile, tile.head, self.scores.head_offsets)
 
     @cute.jit
@@ -125,8 +133,10 @@ class Attention(Record):
             self.first_step()
             self.walk.visit(self.step, skip=1)
             self.done_with_q()
+            self.sums.start(self.out.weights)
             self.start_output()
             self.out.wait()
+            self.sums.finish()
             pipe.v.release()
         else:
             self.done_with_q()
@@ -145,10 +155,12 @@ class Attention(Record):
         pipe = self.pipe
         pipe.k.wait()
         self.ping_pong.wait()
+        self.sums.start(self.out.weights)
         self.start_scores()
         self.start_output()
         self.ping_pong.pass_on()
         mma.wait(self.scores, pending=1)
+        self.sums.finish()
         pipe.k.release()
         self.softmax(block, masked)
         # The wait for the next V ends a basic block. Without that, ptxas waits for the output too early,
@@ -209,6 +221,8 @@ def attend(pipe: Pipeline, group: Int32) -> None:
 @cute.kernel
 def forward(shapes: Constexpr, sources: Sources, outputs: Outputs, work: Work) -> None:
     pipe = Pipeline(shapes, sources, outputs, work)
+    if cutlass.const_expr(shapes.ones is not None):
+        write_ones(pipe.ones, shapes.ones.size)
     initialise_together(*pipe.inputs.channels, pipe.tiles, *outputs.maps)
     warp = warp_index()
     if warp < mma.WARPS:

@@ -1,5 +1,6 @@
 """The backward's softmax, and the launches of its three kernels."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,19 @@ from cutlass import Float32, Int32, cute
 from warploom.kernels.common.call import Call, Options, run_of
 from warploom.kernels.common.dropout import rescaled
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.gradients import QueryBlocks, block_of, map_operands, surround
+from warploom.kernels.common.gradients import map_operands, surround
 from warploom.kernels.common.order import Work
+from warploom.kernels.common.own_dq import Accumulator
 from warploom.kernels.common.plan import launch_planner
+from warploom.kernels.common.query_blocks import QueryBlocks, block_of
+from warploom.kernels.common.row_sums import OwnSums
 from warploom.kernels.common.scores import HeadChain, ScoreChain
-from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
+from warploom.kernels.common.softmax_grad import (
+    multiply_by_weights,
+    recompute_weights,
+    rest_of,
+    subtract_delta,
+)
 from warploom.kernels.common.split_sum import Partial, Target
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tracing import Record, elements, quotient, variables
@@ -42,12 +51,13 @@ class SoftmaxGrad(Record):
         self, shapes: Shapes, walk: Any, options: Options, blocks: QueryBlocks, like: Fragment
     ) -> None:
         self._spec, self._walk, self._blocks, tile = shapes.spec, walk, blocks, walk.tile
-        self._by_queries, self._kinds = shapes.tiling.by_queries, shapes.accumulators  # P needs no delta
+        self._by_queries, self._kinds = shapes.tiling.by_queries, shapes.spec.statistics
         self.chain = ScoreChain(self._spec, options, self._by_queries)
         self._first = blocks.first(
             self._spec, tile.sequence, tile.start if self._by_queries else tile.other_start
         )
         self._own = variables(Float32, (self._kinds, like.height), 0.0)
+        self._sums, self._like = OwnSums(self._spec, like.height), like
         if self._by_queries:
             self._read_own(like)
 
@@ -89,20 +99,37 @@ class SoftmaxGrad(Record):
         derivative = chain.apply(scores, first_column, masked)
         if masked:
             self._walk.mask(scores, block, chain.head)
-        for index, row in enumerate(scores.each_row()):
-            recompute_weights(self.chain, row, [each[index] for each in statistics].__getitem__)
+        by_row = [[each[index] for each in statistics].__getitem__ for index in range(scores.height)]
+        for row, own in zip(scores.each_row(), by_row, strict=True):
+            recompute_weights(self.chain, row, own, masked)
         if len(products) == 1:
             return chain.dropped(scores, first_column)
         d_scores = chain.dropped(products[1], first_column)
-        for index, row in enumerate(d_scores.each_row()):
-            subtract_delta(self.chain, row, [each[index] for each in statistics].__getitem__)
-        derivative.multiply(d_scores)
+        for row, own in zip(d_scores.each_row(), by_row, strict=True):
+            subtract_delta(self.chain, row, own)
         multiply_by_weights(self.chain, d_scores, scores)
+        rest = rest_of(self.chain, derivative, d_scores, *by_row)
+        derivative.multiply(d_scores)
+        self._sums.put(d_scores, rest, like=scores)
         return d_scores
 
+    def finish(self, plane: Int32 = 0) -> None:
+        """A precise dQ needs each row's sum of dS. Threads that no shuffle joins each have a plane."""
+        if self._by_queries and self._spec.corrects_dq:
+            like, target = self._like, Accumulator(self._spec, self._blocks)
+            for offset, total in zip(like.row_offsets, elements(self._sums.totals), strict=True):
+                total, is_first = (
+                    Fragment.across_lanes(like, total, operator.add),
+                    cute.arch.lane_idx() & like.lanes - 1 == 0,
+                )
+                target.add_row_sum(self._walk.tile, like.first_row + offset, plane, total, is_first)
 
-def gradient_scale(shapes: Shapes, options: Options) -> Float32:
-    return rescaled(options, Float32(1) if shapes.products is GRADIENTS["dv"] else options.scale)
+
+def destination(shapes: Shapes, target: Target, blocks: QueryBlocks, options: Options) -> tuple[Any, Float32]:
+    """Where a kernel's sum goes, and by what it is scaled on the way."""
+    if shapes.tiling.by_queries and shapes.spec.corrects_dq:
+        return Accumulator(shapes.spec, blocks), Float32(1)
+    return target, rescaled(options, Float32(1) if shapes.products is GRADIENTS["dv"] else options.scale)
 
 
 def launch_backward(kernel: Any, threads: int, spec: KernelSpec, call: Call, stream: CUstream) -> None:
@@ -121,6 +148,6 @@ def launch_backward(kernel: Any, threads: int, spec: KernelSpec, call: Call, str
         launch("dk", by_keys, call.key_plan)
         launch_planner(call, {by_keys: call.key_plan}, stream)  # its count of claimed tiles starts anew
         launch("dv", by_keys, call.key_plan)
-    plan = call.query_plan if spec.ragged else call.key_plan  # both are free now
-    launch_planner(call, {by_queries: plan}, stream)
-    launch("dq", by_queries, plan)
+        plan = call.query_plan if spec.ragged else call.key_plan  # both are free by now
+        launch_planner(call, {by_queries: plan}, stream)
+        launch("dq", by_queries, plan)

@@ -11,7 +11,7 @@ _ROPE_STEP = 64  # of the head dim of q and k, beside a latent
 _MOST_LATENT_COLUMNS = 576  # of k and v together: two blocks of them must fit beside the queries
 
 
-def obstacle(dims: tuple[int, int], flags: Collection[str], precise: bool) -> str | None:
+def obstacle(dims: tuple[int, int], flags: Collection[str]) -> str | None:
     """Why no kernel takes a call with these head dims and flags of a spec."""
     if (
         "qv" in flags
@@ -19,9 +19,8 @@ def obstacle(dims: tuple[int, int], flags: Collection[str], precise: bool) -> st
     ):
         taken = "512 beside 64, or 256 beside 320"
         return f"qv has head dim {dims[1]} beside q's {dims[0]}, and the kernels take {taken}"
-    if max(dims) > MOST_USUAL_DIM and (precise or ("bias" in flags and "qv" not in flags)):
-        name = "precise" if precise else "bias"
-        return f"{name} is given at head dim {max(dims)}, and the kernels take it up to {MOST_USUAL_DIM}"
+    if max(dims) > MOST_USUAL_DIM and "bias" in flags and "qv" not in flags:
+        return f"bias is given at head dim {max(dims)}, and the kernels take it up to {MOST_USUAL_DIM}"
     return None
 
 

@@ -76,7 +76,9 @@ def launch_forward(kernel: Any, threads: int, spec: KernelSpec, call: Call, stre
     launch_packer(spec, call.options, stream)
     launch_planner(call, {shapes.tiling: call.plan}, stream)
     work = Work.of(shapes.tiling, call, call.plan)
-    outputs = Outputs(call.lse, out=call.out, partials=call.serving and call.serving.partials)
+    outputs = Outputs(
+        call.lse, call.row_state, (), call.out, call.serving and call.serving.partials, call.residual
+    )
     kernel(shapes, _sources(shapes, call), outputs, work).launch(
         **work.launch_options(shapes.tiling, call.sm_count, threads), stream=stream
     )

@@ -198,6 +198,7 @@ class Converter(Feed):
 
     def _widen_piece(self) -> None:
         ring, share = self._ring, self._share
+        ring.acquire()  # it is free by now, but the arrival of a copy passes on no order from its thread
         ring.landed.wait()
         for first in range(0, len(share.rows), _ROWS_AT_ONCE):
             addresses = [

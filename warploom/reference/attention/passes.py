@@ -41,10 +41,13 @@ def by_sdpa(problem: Problem) -> Tensor | None:
         return flash.forward(problem)[0] if flash.takes(problem) else None
 
 
+def widest_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.device.type == "mps" else torch.float64
+
+
 def _widened(problem: Problem) -> Problem:
     """Precision the plain way: both passes in float64, or in float32 on a device that lacks it."""
-    wide = torch.float32 if problem.q.device.type == "mps" else torch.float64
-    q, k, v = (x.to(wide) for x in (problem.q, problem.k, problem.v))
+    q, k, v = (x.to(widest_dtype(x)) for x in (problem.q, problem.k, problem.v))
     return problem._replace(q=q, k=k, v=v, precise=False)
 
 
@@ -52,13 +55,16 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: T
     """Return dq, dk, dv and the sinks' gradient.
 
     `out` and `lse` may be merged over more keys than the problem holds. Then dk and dv are those of its
-    keys, and dq is their share. A precise problem computes its own again, since they are rounded.
+    keys, and dq is their share. A precise problem computes its unmerged rows again, since they are rounded.
     """
     if problem.fp8:
         raise TypeError(f"k is {problem.k.dtype}, but FP8 attention has no backward")
     if problem.precise:
         wide = _widened(problem)
-        *gradients, d_sink = backward(wide, *forward(wide), d_out, d_lse)
+        own_out, own_lse = forward(wide)
+        is_own = lse.to(problem.lse_dtype) == own_lse.to(problem.lse_dtype)
+        out, lse = torch.where(is_own.mT[..., None], own_out, out), torch.where(is_own, own_lse, lse)
+        *gradients, d_sink = backward(wide, out, lse, d_out, d_lse)
         dq, dk, dv = (x.to(problem.q.dtype) for x in gradients)
         return dq, dk, dv, d_sink
     upstream = Upstream(out, lse, d_out, d_lse)

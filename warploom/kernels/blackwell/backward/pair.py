@@ -20,20 +20,31 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, dq_stages, stage_d_scores
+from warploom.kernels.blackwell.backward.dq import (
+    Collector,
+    DqChannels,
+    dq_stages,
+    stage_d_scores,
+)
 from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
-from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
+from warploom.kernels.blackwell.backward.softmax_grad import (
+    Block,
+    Half,
+    StagedStatistics,
+    precise_room,
+    statistics_layout,
+)
 from warploom.kernels.blackwell.cluster import LEADER, Cluster, Relay, in_cta
 from warploom.kernels.blackwell.tmem import LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.channel import Channel
 from warploom.kernels.common.dq_reduce import dq_reduce
-from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import Lagging, load_backward
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.order import Work
-from warploom.kernels.common.precise import NoRowSums
+from warploom.kernels.common.query_blocks import QueryBlocks
+from warploom.kernels.common.row_sums import ReadingSums, sums_by_keys
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
@@ -60,7 +71,7 @@ class Shapes(Record):
             "q_t": Buffer(_QUERIES, spec.qk_dim // 2),
         }
         taken = sum(each.size for each in self.buffers.values()) + _D_SCORES.size + LANES * _RUN
-        self.dq_stages = dq_stages(spec, taken)
+        self.dq_stages = dq_stages(spec, taken + precise_room(spec))
         self.registers = (56, 88, 184) if spec.has_derivative else roles.REGISTERS
 
     def statistics_layout(self) -> cute.Layout:
@@ -86,6 +97,9 @@ class Exchange(Channel):
 
     def first_row(self, group: Int32) -> Int32:
         return select(group == self._rank, self._rank * LANES, _KEYS)
+
+    def panel(self, stage: Int32, group: int) -> cute.Pointer:
+        return self.buffer + self.first_row(group) * _RUN
 
     @cute.jit
     def send(self, group: Int32) -> None:
@@ -127,10 +141,12 @@ class Pipeline(Record):
             DqChannels(smem, spec, cluster, shapes.dq_stages),
             Exchange(smem, d_scores, cluster),
         )
+        staged = partial(ReadingSums, smem, spec, self.exchange.panel, roles.GRAD_WARPS, self.exchange)
+        self.row_sums = sums_by_keys(spec, smem, roles.GRAD_WARPS, staged)
         self.scores_read = cluster.to_mmas(smem, 1, roles.GRAD_WARPS)
         self.statistics = StagedStatistics(smem, spec, blocks)
         self.cta = Cta(smem, shapes.tiling, work, cluster, roles.DQ_WARPS)
-        self.channels = [self.dq, self.exchange, self.scores_read, *streams, self.statistics]
+        self.channels = [self.dq, self.exchange, self.row_sums, self.scores_read, *streams, self.statistics]
 
 
 def _in_order(streamed: Sequence[Any]) -> tuple[Any, ...]:
@@ -195,7 +211,11 @@ class MmaWarp(Record):
 
 class SoftmaxGrad(Record):
     def __init__(self, pipe: Pipeline, dk: Target, dv: Target, group: Int32) -> None:
-        self.pipe, self.cta, self.half = pipe, pipe.cta, Half(pipe.cta, group, pipe.statistics.read)
+        self.pipe, self.cta, self.half = (
+            pipe,
+            pipe.cta,
+            Half(pipe.cta, group, pipe.statistics.read, pipe.row_sums),
+        )
         self.stager = mma.Stager(pipe.exchange.buffer, _D_SCORES, pipe.exchange.first_row(group))
         spec, scale = self.cta.spec, self.cta.options.scale
         self.gradients = (dv, _DV_COLUMN, spec.v_dim, Float32(1)), (dk, _DK_COLUMN, spec.qk_dim, scale)
@@ -224,9 +244,11 @@ class SoftmaxGrad(Record):
         tmem.finish_stores()
         tmem.release(self.cta.d_scores)
         pipe.exchange.acquire()
+        pipe.row_sums.acquire()
         stage_d_scores(self.stager, d_scores)
         cute.arch.sync_warp()
         pipe.exchange.send(half.group)
+        pipe.row_sums.publish()
         pipe.statistics.release()  # the lanes have met since they read them
 
 
@@ -252,7 +274,7 @@ def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: Query
         relay=partial(relay, pipe),
         softmax_grad=lambda group: SoftmaxGrad(pipe, dk, dv, group).run(),
         collect_dq=partial(collect_dq, pipe),
-        dq_reduce=partial(dq_reduce, pipe.dq.staged, NoRowSums(), pipe.cta.tiles, blocks),
+        dq_reduce=partial(dq_reduce, pipe.dq.staged, pipe.row_sums, pipe.cta.tiles, blocks),
     ).run(pipe.cta, pipe.channels, shapes.registers)
 
 

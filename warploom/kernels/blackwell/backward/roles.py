@@ -187,9 +187,9 @@ class Roles(Record):
 
 
 def launch_by_keys(
-    kernel: Any, shapes: Any, buffers: Mapping[str, Buffer], call: Call, stream: CUstream
+    kernel: Any, shapes: Any, buffers: Mapping[str, Buffer], call: Call, stream: CUstream, then: Any = None
 ) -> None:
-    """For a kernel whose tiles are keys, with the small kernels that go before and after it."""
+    """For a kernel whose tiles are keys, and `then` the launch of any for dQ, with the small ones around."""
     work = Work.of(shapes.tiling, call, call.key_plan)
     maps = map_operands(shapes.spec, call, {name: each.shape for name, each in buffers.items()})
     targets = map(Target, (call.gradients.dk, call.gradients.dv), Partial.of(call.gradients))
@@ -197,6 +197,8 @@ def launch_by_keys(
         kernel(shapes, maps, *targets, blocks, work).launch(
             **work.launch_options(shapes.tiling, call.sm_count, THREADS), stream=stream
         )
+        if then:
+            then(shapes.spec, call, stream)
 
 
 def _set_registers(count: int) -> None:

@@ -22,28 +22,38 @@ from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
 from warploom.kernels.blackwell.backward import roles
-from warploom.kernels.blackwell.backward.dq import Collector, DqChannels, dq_stages, stage_d_scores
+from warploom.kernels.blackwell.backward.dq import (
+    Collector,
+    DqChannels,
+    dq_stages,
+    stage_d_scores,
+)
 from warploom.kernels.blackwell.backward.roles import Buffer, Cta, Roles, make_streams, operand
-from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, StagedStatistics, statistics_layout
+from warploom.kernels.blackwell.backward.softmax_grad import (
+    Block,
+    Half,
+    StagedStatistics,
+    precise_room,
+    statistics_layout,
+)
 from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.kernels.blackwell.cluster import Cluster
 from warploom.kernels.blackwell.tmem import LANES
 from warploom.kernels.common import tma
 from warploom.kernels.common.call import Call, element_type
 from warploom.kernels.common.dq_reduce import dq_reduce
-from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import load_backward
 from warploom.kernels.common.operand import Operand
 from warploom.kernels.common.order import Work
-from warploom.kernels.common.precise import make_row_sums
+from warploom.kernels.common.query_blocks import QueryBlocks
+from warploom.kernels.common.row_sums import GuardedSums, sums_by_keys
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, TileShape
 from warploom.kernels.common.tracing import Record
 from warploom.kernels.spec import KernelSpec
 
-# In 16-bit elements: what a second stage of dO must leave for dQ, and what a precise kernel needs besides.
-_LEAST_DQ_ROOM, _STATISTICS_ROOM = 12 * 1024, 1024
+_LEAST_DQ_ROOM = 12 * 1024  # in 16-bit elements: what a second stage of dO must leave for dQ
 
 
 class Sweep(NamedTuple):
@@ -58,7 +68,7 @@ class Shapes(Record):
         self.spec, self.tiling, (tile_q, _, stages, *_) = spec, Tiling.of(spec), spec.config
         k, v, q = Buffer(LANES, spec.qk_dim), Buffer(LANES, spec.v_dim), Buffer(tile_q, spec.qk_dim, stages)
         self.d_scores = TileShape(LANES, tile_q, 64)
-        rest = k.size + v.size + q.size + self.d_scores.size + _STATISTICS_ROOM * spec.precise
+        rest = k.size + v.size + q.size + self.d_scores.size + precise_room(spec)
         d_out_stages = stages if spec.chip.fits(rest + stages * tile_q * spec.v_dim + _LEAST_DQ_ROOM) else 1
         self.dq_stages = dq_stages(spec, rest + d_out_stages * tile_q * spec.v_dim)
         self.buffers = {"k": k, "v": v, "q": q, "d_out": Buffer(tile_q, spec.v_dim, d_out_stages)}
@@ -93,10 +103,14 @@ class Pipeline(Record):
         self.staged_d_scores = tma.allocate(smem, element_type(spec), shapes.d_scores.size)
         self.k, self.v, self.q, self.d_out = streams = make_streams(smem, spec, shapes.buffers, maps)
         self.dq = DqChannels(smem, spec, cluster, shapes.dq_stages)
-        self.row_sums = make_row_sums(spec, smem, self.staged_d_scores, shapes.d_scores, 1, roles.GRAD_WARPS)
+        staged = partial(GuardedSums, smem, spec, self.panel_of_d_scores, roles.GRAD_WARPS)
+        self.row_sums = sums_by_keys(spec, smem, roles.GRAD_WARPS, staged)
         self.statistics = StagedStatistics(smem, spec, blocks)
         self.cta = Cta(smem, shapes.tiling, work, cluster, roles.DQ_WARPS)
         self.channels = [self.dq, self.row_sums, *streams, self.statistics]
+
+    def panel_of_d_scores(self, stage: Int32, panel: int) -> cute.Pointer:
+        return self.staged_d_scores + self.shapes.d_scores.offset(0, panel * self.shapes.d_scores.panel)
 
 
 def load(pipe: Pipeline) -> None:
@@ -172,7 +186,11 @@ class MmaWarp(Record):
 
 class SoftmaxGrad(Record):
     def __init__(self, pipe: Pipeline, dk: Target, dv: Target, group: Int32) -> None:
-        self.pipe, self.cta, self.half = pipe, pipe.cta, Half(pipe.cta, group, pipe.statistics.read)
+        self.pipe, self.cta, self.half = (
+            pipe,
+            pipe.cta,
+            Half(pipe.cta, group, pipe.statistics.read, pipe.row_sums),
+        )
         self.stager = mma.Stager(pipe.staged_d_scores, pipe.shapes.d_scores, 0, self.half.first_column)
         self.dk = dk, pipe.shapes.dk_column, self.cta.spec.qk_dim, self.cta.options.scale
         self.dv = dv, pipe.shapes.dv_column, self.cta.spec.v_dim, Float32(1)
@@ -198,11 +216,11 @@ class SoftmaxGrad(Record):
             tmem.finish_stores()
         tmem.release(self.cta.scores)
         if makes.dk:  # which takes dS from tensor memory, and dQ from shared memory
-            pipe.row_sums.acquire()
             tmem.wait(self.cta.d_scores)
             d_scores = [
                 half.put_over_dp(half.d_scores(block, x, index), index) for index, x in enumerate(chunks)
             ]
+            pipe.row_sums.acquire()
             stage_d_scores(self.stager, d_scores)
             tmem.finish_stores()
             tmem.release(self.cta.d_scores)

@@ -15,10 +15,17 @@ from warploom.kernels.common.call import element_type
 from warploom.kernels.common.dropout import rescaled
 from warploom.kernels.common.epilogue import clear_if
 from warploom.kernels.common.fragment import Fragment
-from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import StatisticsRiders
+from warploom.kernels.common.query_blocks import QueryBlocks, block_of
+from warploom.kernels.common.row_sums import RowSums
 from warploom.kernels.common.scores import Derivative, HeadChain, ScoreChain
-from warploom.kernels.common.softmax_grad import multiply_by_weights, recompute_weights, subtract_delta
+from warploom.kernels.common.softmax_grad import (
+    BASE,
+    multiply_by_weights,
+    recompute_weights,
+    rest_of,
+    subtract_delta,
+)
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tma import Riders
 from warploom.kernels.common.tracing import Record, pin
@@ -33,21 +40,35 @@ def statistics_layout(spec: KernelSpec) -> cute.Layout:
     return cute.make_layout((spec.config.tile_q, spec.statistics))
 
 
+def precise_room(spec: KernelSpec) -> int:
+    """In 16-bit elements of shared memory, beyond what `Chip.fits` leaves."""
+    return 2 * _STATISTIC_STAGES * spec.config.tile_q * (spec.staged_statistics - BASE) + spec.row_sum_room
+
+
 class StagedStatistics(Riders):
     """Each query block's, in shared memory."""
 
     def __init__(self, smem: Any, spec: KernelSpec, blocks: QueryBlocks) -> None:
-        self._spec, layout = spec, cute.make_layout((spec.statistics * spec.config.tile_q, _STATISTIC_STAGES))
+        self._spec, self._blocks, self._count = spec, blocks, spec.staged_statistics
+        layout = cute.make_layout((self._count * spec.config.tile_q, _STATISTIC_STAGES))
         self._buffer = smem.allocate_tensor(Float32, layout, byte_alignment=16)
         super().__init__(smem, _STATISTIC_STAGES, GRAD_WARPS)
         self.riders = StatisticsRiders(blocks, self._buffer)
 
-    def read(self, group: Int32, index: int, which: int) -> cute.Tensor:
+    def read(self, block: "Block", group: Int32, index: int, which: int) -> cute.Tensor:
         """One statistic of each query of a warpgroup's chunk."""
-        chunks, values = self._spec.config.tile_q // GROUPS // CHUNK, cute.make_rmem_tensor(CHUNK, Float32)
-        layout = cute.make_layout((CHUNK, chunks, GROUPS, self._spec.statistics, self.stages))
-        source = cute.make_tensor(self._buffer.iterator, layout)
-        cute.autovec_copy(source[None, index, group, which, self.stage], values)
+        spec, tile, values = self._spec, block.walk.tile, cute.make_rmem_tensor(CHUNK, Float32)
+        shape = CHUNK, spec.config.tile_q // GROUPS // CHUNK, GROUPS
+        if which < self._count:
+            source = cute.make_tensor(
+                self._buffer.iterator, cute.make_layout((*shape, self._count, self.stages))
+            )
+            cute.autovec_copy(source[None, index, group, which, self.stage], values)
+        else:
+            number = self._blocks.first(spec, tile.sequence, tile.other_start) + block.number
+            layout = cute.make_layout((*shape, spec.statistics))
+            source = block_of(self._blocks.scratch.statistics, block.chain.head, number, layout)
+            cute.autovec_copy(source[None, index, group, which], values)
         return values
 
 
@@ -65,8 +86,15 @@ class Block(Record):
 class Half(Record):
     """Its columns come in chunks. S lies at the start of tensor memory, and dP right after it."""
 
-    def __init__(self, cta: Cta, group: Int32, statistics: Callable[[Int32, int, int], cute.Tensor]) -> None:
-        self.cta, self.group, self._statistics = cta, group, statistics
+    def __init__(
+        self,
+        cta: Cta,
+        group: Int32,
+        statistics: Callable[[Block, Int32, int, int], cute.Tensor],
+        sums: RowSums | None = None,
+    ) -> None:
+        self.cta, self.group, self._statistics, self._sums = cta, group, statistics, sums or RowSums()
+        self._rests: dict[int, Fragment | None] = {}  # of each chunk, from its softmax to its dS
         self.width, self.lanes = cta.tiling.block_rows // GROUPS, cta.memory.own_lanes()
         self.first_column, self.chain = (
             group * self.width,
@@ -89,7 +117,9 @@ class Half(Record):
         derivative = block.chain.apply(scores, block.first_column, block.masked)
         if block.masked:
             block.walk.mask(scores, block.number, block.chain.head)
-        recompute_weights(self.chain, scores, partial(self._statistics, self.group, index))
+        statistics = partial(self._statistics, block, self.group, index)
+        recompute_weights(self.chain, scores, statistics, block.masked)
+        self._rests[index] = rest_of(self.chain, derivative, scores, statistics)
         return derivative
 
     def softmax_under_dp(self, block: Block, chunks: Sequence[Fragment]) -> list[Derivative]:
@@ -112,8 +142,10 @@ class Half(Record):
     def from_dp(self, block: Block, d_scores: Fragment, weights: Fragment, index: int) -> Fragment:
         """From a chunk of dP to dS."""
         d_scores = block.dropped(d_scores, like=weights)
-        subtract_delta(self.chain, d_scores, partial(self._statistics, self.group, index))
+        subtract_delta(self.chain, d_scores, partial(self._statistics, block, self.group, index))
+        multiply_by_weights(self.chain, self._rests[index], d_scores)
         multiply_by_weights(self.chain, d_scores, weights)
+        self._sums.put(d_scores, self._rests[index], like=weights)
         return d_scores
 
     def make_d_scores(self, block: Block) -> None:
@@ -136,14 +168,17 @@ class Half(Record):
         tmem.store(self._dp + index * CHUNK // 2, rounded)
         return rounded
 
-    def store_gradients(self, walk: BackwardWalk, *gradients: tuple[Target, int, int, Float32]) -> None:
-        """The epilogue. Each is a target, its first column and width in tensor memory, and its scale."""
+    def store_gradients(
+        self, walk: BackwardWalk, *gradients: tuple[Target, int, int, Float32 | None]
+    ) -> None:
+        """The epilogue. Each is a target, its first column and width in tensor memory, and any scale."""
         tile, row = walk.tile, self.cta.first_row + tmem.own_lane()
         unused = (walk.count == 0) | (tile.first_row + row >= tile.length)
         places = [tile.result_place(each) for each in (row & ~1, row | 1)]
         tmem.wait(self.cta.gradients)
         for target, column, dim, scale in gradients:
-            store = partial(self._store, unused, column, dim, rescaled(self.cta.options, scale))
+            factor = Float32(1) if scale is None else rescaled(self.cta.options, scale)
+            store = partial(self._store, unused, column, dim, factor)
             target.write(tile, partial(_through_pair, store, places))
         tmem.finish_loads()
         tmem.release(self.cta.gradients)

@@ -25,9 +25,9 @@ from warploom.kernels.blackwell.backward.softmax_grad import Block, Half, Staged
 from warploom.kernels.blackwell.cluster import Cluster, Relay
 from warploom.kernels.blackwell.tmem import LANES
 from warploom.kernels.common.call import Call
-from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.loads import Lagging, load_backward
 from warploom.kernels.common.order import Work
+from warploom.kernels.common.query_blocks import QueryBlocks
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream
@@ -163,5 +163,6 @@ def backward(shapes: Constexpr, maps: Any, dk: Target, dv: Target, blocks: Query
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     shapes = Shapes(spec)
-    roles.launch_by_keys(backward, shapes, {**shapes.buffers, "d_out_t": shapes.buffers["q_t"]}, call, stream)
-    wide_dq.launch(spec, call, stream)
+    roles.launch_by_keys(
+        backward, shapes, {**shapes.buffers, "d_out_t": shapes.buffers["q_t"]}, call, stream, wide_dq.launch
+    )

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
@@ -23,11 +24,13 @@ from warploom.kernels.blackwell.backward.softmax_grad import Half, statistics_la
 from warploom.kernels.blackwell.cluster import Cluster, Relay
 from warploom.kernels.blackwell.tmem import CHUNK, LANES
 from warploom.kernels.common.call import Call
-from warploom.kernels.common.gradients import QueryBlocks, block_of, map_operands
+from warploom.kernels.common.gradients import map_operands
 from warploom.kernels.common.loads import Lagging, load_backward
 from warploom.kernels.common.order import Work
+from warploom.kernels.common.own_dq import Accumulator
 from warploom.kernels.common.plan import launch_planner
-from warploom.kernels.common.softmax_grad import DELTA, SHIFT
+from warploom.kernels.common.query_blocks import QueryBlocks, block_of
+from warploom.kernels.common.row_sums import OwnSums
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tma import Mapped, Stream
@@ -93,20 +96,31 @@ class MmaWarp(Record):
 
 class SoftmaxGrad(Record):
     def __init__(self, cta: Cta, dq: cute.Tensor, blocks: QueryBlocks, group: Int32) -> None:
-        self.cta, self.dq, self.blocks, self.statistics = cta, dq, blocks, variables(Float32, 2, 0.0)
+        self.cta, self.dq, self.blocks = cta, dq, blocks
+        self.statistics, self.sums = variables(Float32, cta.spec.statistics, 0.0), OwnSums(cta.spec, 1)
         self.half = Half(
-            cta, group, lambda group, index, which: variables(Float32, CHUNK, self.statistics[which])
+            cta,
+            group,
+            lambda block, group, index, which: variables(Float32, CHUNK, self.statistics[which]),
+            self.sums,
         )
 
     def run(self) -> None:
         self.cta.for_each_tile(self.run_tile)
 
     def run_tile(self, tile: Tile) -> None:
-        walk = self.cta.tiles.walk(tile)
+        spec, walk = self.cta.spec, self.cta.tiles.walk(tile)
         self.fetch_statistics(tile)
+        self.sums.totals.fill(0.0)
         self.half.visit(walk, self.half.make_d_scores)
-        dq = Target(self.dq), _DQ_COLUMN, self.cta.spec.qk_dim, self.cta.options.scale
-        self.half.store_gradients(walk, dq)
+        target: Any = Target(self.dq)
+        scale = self.cta.options.scale
+        if spec.corrects_dq:
+            target, scale = Accumulator(spec, self.blocks), None
+            target.add_row_sum(
+                tile, self.cta.first_row + tmem.own_lane(), self.half.group, self.sums.totals[0]
+            )
+        self.half.store_gradients(walk, (target, _DQ_COLUMN, spec.qk_dim, scale))
 
     @cute.jit
     def fetch_statistics(self, tile: Tile) -> None:
@@ -114,8 +128,8 @@ class SoftmaxGrad(Record):
         if first_row < tile.length:
             number = self.blocks.first(spec, tile.sequence, tile.start) + quotient(first_row, LANES)
             block = block_of(self.blocks.scratch.statistics, tile.head, number, statistics_layout(spec))
-            self.statistics[SHIFT] = block[tmem.own_lane(), SHIFT]
-            self.statistics[DELTA] = block[tmem.own_lane(), DELTA]
+            for which in cutlass.range_constexpr(spec.statistics):
+                self.statistics[which] = block[tmem.own_lane(), which]
 
 
 @cute.kernel
@@ -131,7 +145,7 @@ def backward_dq(tiling: Constexpr, maps: Any, dq: cute.Tensor, blocks: QueryBloc
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     tiling = Tiling(spec, by_queries=True, tile_rows=2 * LANES, block_rows=_KEYS)
-    plan = call.query_plan if spec.ragged else call.key_plan  # both are free now
+    plan = call.query_plan if spec.ragged else call.key_plan  # both are free by now
     launch_planner(call, {tiling: plan}, stream)
     work, maps = (
         Work.of(tiling, call, plan),

@@ -4,19 +4,19 @@ from functools import partial
 from typing import Any
 
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.blackwell import tmem
 from warploom.kernels.blackwell.large.roles import Pipeline, SoftmaxWarps, threads_of
 from warploom.kernels.blackwell.sectors import RowPair
 from warploom.kernels.blackwell.tmem import CHUNK
 from warploom.kernels.common.call import Call, weight_type
-from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.order import Work
+from warploom.kernels.common.query_blocks import QueryBlocks
 from warploom.kernels.common.scores import HeadChain
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile
-from warploom.kernels.large.backward import SoftmaxGrad, gradient_scale, launch_backward
+from warploom.kernels.large.backward import SoftmaxGrad, destination, launch_backward
 from warploom.kernels.large.rings import Sources
 from warploom.kernels.spec import KernelSpec
 
@@ -25,8 +25,10 @@ def differentiate(target: Target, blocks: QueryBlocks, warps: SoftmaxWarps, tile
     pipe, walk = warps.pipe, warps.pipe.tiles.walk(tile)
     softmax = SoftmaxGrad(pipe.shapes, walk, pipe.options, blocks, warps.fold.scores())
     walk.visit(partial(softmax.chain.at, tile), partial(step, warps, softmax))
+    softmax.finish(warps.fold.half)
     warps.wait_for_sum()
-    target.write(tile, partial(store, warps, tile, walk.count))
+    place, scale = destination(pipe.shapes, target, blocks, pipe.options)
+    place.write(tile, partial(store, warps, tile, walk.count, scale))
 
 
 def step(warps: SoftmaxWarps, softmax: SoftmaxGrad, chain: HeadChain, block: Int32, masked: bool) -> None:
@@ -43,11 +45,11 @@ def step(warps: SoftmaxWarps, softmax: SoftmaxGrad, chain: HeadChain, block: Int
     warps.send(weights)
 
 
-def store(warps: SoftmaxWarps, tile: Tile, steps: Int32, row_at: Any) -> None:
-    row, pipe = warps.fold.first_row + warps.fold.row, warps.pipe
+def store(warps: SoftmaxWarps, tile: Tile, steps: Int32, scale: Float32, row_at: Any) -> None:
+    row = warps.fold.first_row + warps.fold.row
     rows = RowPair([tile.result_place(each) for each in (row & ~1, row | 1)], row_at)
     is_used = tile.first_row + row < tile.length
-    warps.store_sum(gradient_scale(pipe.shapes, pipe.options), steps > 0, is_used, rows.store)
+    warps.store_sum(scale, steps > 0, is_used, rows.store)
 
 
 @cute.kernel

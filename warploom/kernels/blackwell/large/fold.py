@@ -27,8 +27,8 @@ class HalfRow(Fragment):
         super().__init__(values, cute.make_layout((1, columns)), fold.first_row + fold.row, first_column)
         self._fold = fold
 
-    def across_lanes(self, value: Float32, combine: Callable[[Any, Any], Any]) -> Float32:
-        return combine(value, self._fold.swap(value))
+    def across_lanes(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        return combine(value, self._fold.swap(value.bitcast(Float32)).bitcast(type(value)))
 
 
 class Fold(Record):

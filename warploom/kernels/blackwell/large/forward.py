@@ -43,6 +43,7 @@ class Attention(Record):
         warps.load(products)
         tmem.release(pipe.products)
         weights = self.softmax.update(products, block, masked).rounded(weight_type(pipe.spec))
+        self.softmax.online.add_rounded(weights)
         warps.wait_for_sum()
         self.correct()
         warps.send([weights])

@@ -5,17 +5,17 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from warploom.kernels.common.call import Call
 from warploom.kernels.common.epilogue import clear_if, store_row_if
-from warploom.kernels.common.gradients import QueryBlocks
 from warploom.kernels.common.order import Work
+from warploom.kernels.common.query_blocks import QueryBlocks
 from warploom.kernels.common.scores import HeadChain
 from warploom.kernels.common.split_sum import Target
 from warploom.kernels.common.tile import Tile
 from warploom.kernels.hopper.large.roles import THREADS, Pipeline, Scorer, Sums
-from warploom.kernels.large.backward import SoftmaxGrad, gradient_scale, launch_backward
+from warploom.kernels.large.backward import SoftmaxGrad, destination, launch_backward
 from warploom.kernels.large.rings import Sources
 from warploom.kernels.spec import KernelSpec
 
@@ -26,6 +26,7 @@ def score(pipe: Pipeline, blocks: QueryBlocks, scorer: Scorer, tile: Tile) -> No
     scorer.wait_for_own()
     walk.visit(partial(softmax.chain.at, tile), partial(step, pipe, scorer, softmax))
     scorer.release_own()
+    softmax.finish()
 
 
 def step(
@@ -36,11 +37,11 @@ def step(
 
 
 @cute.jit
-def add_up(pipe: Pipeline, target: Target, sums: Sums, tile: Tile) -> None:
+def add_up(pipe: Pipeline, target: Constexpr, scale: Float32, sums: Sums, tile: Tile) -> None:
     sums.clear()
     for _ in cutlass.range(pipe.tiles.walk(tile).count, unroll=1):
         sums.add(pipe.handover.receive(has_factors=False)[0])
-    sums.scale([gradient_scale(pipe.shapes, pipe.options)] * 2)
+    sums.scale([scale] * 2)
     target.write(tile, partial(store, sums, tile))
 
 
@@ -56,7 +57,10 @@ def store(sums: Sums, tile: Tile, row_at: Any) -> None:
 @cute.kernel
 def backward(shapes: Constexpr, sources: Sources, target: Target, blocks: QueryBlocks, work: Work) -> None:
     pipe = Pipeline(shapes, sources, work)
-    pipe.run(partial(score, pipe, blocks), partial(add_up, pipe, target))
+    pipe.run(
+        partial(score, pipe, blocks),
+        partial(add_up, pipe, *destination(shapes, target, blocks, work.options)),
+    )
 
 
 def launch(spec: KernelSpec, call: Call, stream: CUstream) -> None:

@@ -6,7 +6,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, cute
 
-from warploom.kernels.common.call import Call
+from warploom.kernels.common.call import Call, weight_type
 from warploom.kernels.common.epilogue import Outputs, ResultRow, clear_if
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.tile import Tile
@@ -29,6 +29,7 @@ def score(pipe: Pipeline, outputs: Outputs, scorer: Scorer, tile: Tile) -> None:
 def step(pipe: Pipeline, scorer: Scorer, softmax: Softmax, block: Int32, masked: bool) -> None:
     weights = softmax.update(scorer.score(), block, masked)
     pipe.handover.send(weights, elements(softmax.online.correction))
+    softmax.online.add_rounded(weights.rounded(weight_type(pipe.spec)))
 
 
 @cute.jit

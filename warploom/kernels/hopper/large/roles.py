@@ -30,9 +30,10 @@ from warploom.kernels.spec import PIECE_COLUMNS
 
 THREADS = 4 * mma.THREADS
 _SUM_WARPS = 2 * mma.WARPS
+_LAUNCH_REGISTERS = 2**16 // THREADS
 _SCHEDULE_WARP = mma.WARPS - 1
-# Of the producers' warpgroup, of score, and of each sum.
-_REGISTERS, _GATHERING_REGISTERS = (40, 136, 168), (72, 104, 168)
+# Of the producers' warpgroup, of score, and of each sum. With fewer for a sum, ptxas serialises its MMAs.
+_REGISTERS, _GATHERING_REGISTERS = (32, 128, 176), (56, 104, 176)
 
 
 class Handover(Channel):
@@ -107,9 +108,10 @@ class Pipeline(Record):
 
 
 def _set_registers(count: int) -> None:
-    (cute.arch.setmaxregister_increase if count > 2**16 // THREADS else cute.arch.setmaxregister_decrease)(
-        count
-    )
+    if count > _LAUNCH_REGISTERS:
+        cute.arch.setmaxregister_increase(count)
+    elif count < _LAUNCH_REGISTERS:
+        cute.arch.setmaxregister_decrease(count)
 
 
 def _nothing() -> None: ...
