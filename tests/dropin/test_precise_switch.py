@@ -97,3 +97,7 @@ def test_it_warns_once_where_it_cannot_apply():
             )
             fa2.flash_attn_with_kvcache(x, x, x)
     assert [str(each.message).split(" on ")[1][:8] for each in caught] == ["FP8 atte", "a peer's"]
+
+
+def test_it_holds_under_vmap():
+    assert error_of_dq(lambda *x: torch.vmap(fa2.flash_attn_func)(*(each[None] for each in x))[0]) < 0.01

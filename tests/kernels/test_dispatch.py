@@ -20,8 +20,8 @@ def operands(dim=64, v_dim=64, dtype=torch.bfloat16):
 
 OBSTACLES = {
     "k is torch.float32": ({"dtype": torch.float32}, {}),
-    "q has head dim 264": ({"dim": 264}, {}),
-    "v has head dim 264": ({"v_dim": 264}, {}),
+    "q has head dim 520": ({"dim": 520}, {}),
+    "v has head dim 520": ({"v_dim": 520}, {}),
     "softmax_scale is so large": ({}, {"softmax_scale": 1e30}),
     "softcap is so extreme": ({}, {"softcap": 1e30}),
 }
@@ -49,8 +49,8 @@ def test_a_fall_to_the_reference_path_warns_once_with_its_reason(reason):
 @pytest.mark.usefixtures("gpu_without_kernels")
 def test_strict_makes_the_fall_an_error(monkeypatch):
     monkeypatch.setenv("WARPLOOM_STRICT", "1")
-    with pytest.raises(NotImplementedError, match="head dim 264"):
-        warploom.flash_attn_func(*operands(dim=264))
+    with pytest.raises(NotImplementedError, match="head dim 520"):
+        warploom.flash_attn_func(*operands(dim=520))
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)

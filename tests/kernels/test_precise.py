@@ -146,7 +146,7 @@ def test_the_separate_passes_give_the_bits_of_autograd(machine):
     with machine.running():
         results = warploom.flash_attn_forward(q, k, v, return_state=True, **options)
         out, lse, state = (x.clone() for x in results)
-        given = {"d_lse": d_lse, "state": state, "deterministic": True, **options}
+        given = {"d_lse": d_lse, "state": state.mT.contiguous().mT, "deterministic": True, **options}
         gradients = warploom.flash_attn_backward(d_out, q, k, v, out, lse, **given)
     assert_same_bits([x.cpu() for x in (out, lse, *gradients)], expected)
 
@@ -205,7 +205,7 @@ def test_it_is_refused_where_it_cannot_work():
 @pytest.mark.parametrize("precise", [False, True])
 @pytest.mark.parametrize("family", ["normal", "kv-offset-16", "sink-12"])
 def test_the_model_of_the_roundings_has_the_errors_of_the_kernels(machine, family, precise):
-    """The training run of docs/precise.md uses it."""
+    """The training run of docs/numerics.md uses it."""
     q, k, v, d_out = generate(family, 100, 200, heads=1).operands
     if precise:
         case = PACKED.case([100], [200], heads=1, d_lse=False)._replace(

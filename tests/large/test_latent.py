@@ -106,3 +106,10 @@ def test_it_has_no_backward_and_says_so():
         warploom.flash_attn_func(*step[:3], qv=qv.clone().requires_grad_())
     with pytest.raises(ValueError, match=r"qv must have shape \(1, 3, 4, 24\), not \(1, 3, 4, 8\)"):
         warploom.flash_attn_func(*step[:3], qv=step.q)
+
+
+@pytest.mark.parametrize(("heads", "tile"), [(64, "64x64"), (128, "128x128_paired")])
+def test_a_step_takes_a_pair_on_blackwell_once_its_heads_fill_one(heads, tile):
+    step = latent_step(1, [600], heads)
+    with warploom.emulate("sm100"):
+        assert f"_{tile}_" in warploom.explain(*step[:3], **step.options).kernel

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         for origin in dict.fromkeys(origins):  # one of a bundle's kernels may serve for several
             print(f"  {origin}")
     else:
-        print("\nCalls take the reference path, in PyTorch. With --arch, this lists a GPU's kernels.")
+        print("\nOn this machine, calls take the reference path. With --arch, this lists a GPU's kernels.")
     return int(stranded or bool(faults))
 
 

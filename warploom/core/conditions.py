@@ -45,6 +45,11 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
+def in_transform() -> bool:
+    """One of `torch.func`."""
+    return _in_transform()
+
+
 def in_forward_mode() -> bool:
     """Whether a tensor may carry a tangent."""
     return forward_ad._current_level >= 0

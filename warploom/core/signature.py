@@ -134,9 +134,8 @@ def _for_large_heads(
         return extras, None
     serving = _serving(problem, mask, offset_matters, "none", group)
     pack = pack_of(group, LARGE_PACK)  # one split promises the same bits in any batch, and so the same tiles
-    return extras, serving._replace(
-        pack=pack, short=pack <= SHORT_ROWS if problem.splits == 1 else serving.short
-    )
+    is_short = pack <= SHORT_ROWS and (serving.short or problem.splits == 1)
+    return extras, serving._replace(pack=pack, short=is_short)
 
 
 def _differs_by_head(problem: Problem) -> bool:

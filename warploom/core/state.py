@@ -83,7 +83,7 @@ def with_state(problem: Problem, out: Tensor, lse: Tensor, packed: Tensor | None
     packed = _check(problem, packed)
     if (dtype := problem.q.dtype) not in HALVES:
         return out, lse
-    own, wide = State.unpacked(packed, dtype), lse.float()
+    own, wide = State.unpacked(packed.resolve_neg().contiguous(), dtype), lse.float()
     is_own = wide == own.lse
     residual = 0 if out.dtype == dtype else (out - out.to(dtype)).to(dtype)
     log_total = wide

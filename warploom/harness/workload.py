@@ -50,6 +50,7 @@ class Workload(NamedTuple):
     bias: torch.dtype | None = None  # which the batch shares
     drafts: bool = False  # the queries are a tree
     latent: bool = False  # the call has qv
+    tied: bool = False  # k is v
     listed: int = 0  # keys in each query's list, at random
 
     @property
@@ -115,6 +116,7 @@ class Workload(NamedTuple):
         cache_dtype = torch.float8_e4m3fn if self.fp8_cache else self.dtype
         q, d_out = (normal(*q_rows, heads, dim).to(self.dtype) for dim in self.dims)
         k, v = (_as_on_a_gpu(normal(*k_rows, key_heads, dim).to(cache_dtype)) for dim in self.dims)
+        k = v if self.tied else k
         if self.strided:
             q, k, v = q.transpose(1, 2).contiguous().transpose(1, 2), k[:1].expand_as(k), v[:1].expand_as(v)
         for name, x in ("q_descale", q), ("k_descale", k), ("v_descale", v):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.core.conditions import in_transform
 from warploom.core.problem import FP8_DTYPES
 from warploom.interface.notices import warn_once
 
@@ -35,6 +36,7 @@ def switched(q: Any, k: Any, v: Any, **options: Any) -> dict[str, Any]:
     if not (can_apply(k, options) and torch.is_grad_enabled()):
         return options
     inputs = q, k, v, options.get("learnable_sink"), options.get("bias")
-    if not any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+    is_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+    if not (is_tracked or in_transform()):  # `vmap` hides whether a tensor requires a gradient
         return options
     return options | {"precise": True, "num_splits": None}  # splits only tune a call

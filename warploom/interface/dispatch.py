@@ -11,7 +11,7 @@ from warploom.interface.notices import fall_back, no_kernels, warn_once
 from warploom.interface.specs import PAGE_STEP, default_kernel, obstacle
 from warploom.interface.targets import Target, target_of
 from warploom.kernels import tuning
-from warploom.kernels.spec import DECODE_REVISION, REVISION, KernelSpec, Pass
+from warploom.kernels.spec import DECODE_REVISION, MOST_USUAL_DIM, REVISION, KernelSpec, Pass
 from warploom.store import bundle, errata, tables
 
 _REBUILD = "build it again with `warploom precompile --bundle`, in a new folder"
@@ -124,6 +124,8 @@ def kernel_for(
     if spec.tied and not found:  # the kernel for two tensors takes one as well
         untied = signature._replace(extras=tuple(each for each in signature.extras if each != "tied"))
         return kernel_for(untied, kind, arch, deterministic, active)
+    if max(signature.dims) > MOST_USUAL_DIM and not found:
+        return f"the head dims are {signature.dims}, and the bundle was not built for that: {_REBUILD}"
     if spec.dropout and not found:
         return f"dropout_p is not 0, and the bundle was not built for that: {_REBUILD}"
     if signature.pads and (not found or any(each.revision == 0 for each in active.entries)):

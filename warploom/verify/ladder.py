@@ -84,6 +84,7 @@ _CALLS = {
     "paged-prefill-256": Workload(_MIXED, (2, 1), (256, 256), _CAUSAL, packed=True, page_size=16),
     "gathered-prefill": Workload(_MIXED, (4, 1), options=_CAUSAL, packed=True, page_size=1),
     "fp8-cache-prefill": Workload(_SHIFTED, (4, 1), options=_CAUSAL, page_size=64, fp8_cache=True),
+    "decode-512": Workload(_DECODE, (8, 1), (512, 512), _CAUSAL, page_size=16, tied=True),
     "latent": Workload(_SPECULATIVE, (16, 1), _LATENT, _CAUSAL, page_size=64, latent=True),
     "latent-fp8": Workload(_DECODE, (128, 1), _LATENT, _CAUSAL, page_size=16, fp8_cache=True, latent=True),
     "top-k": Workload(_SPECULATIVE, (128, 1), _LATENT, _CAUSAL, page_size=64, latent=True, listed=600),
