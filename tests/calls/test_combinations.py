@@ -3,6 +3,7 @@
 A test's name is its seed, and a failure prints what was drawn. See draws.py and ways.py to add to them.
 """
 
+import itertools
 import random
 from contextlib import nullcontext
 
@@ -12,6 +13,8 @@ import torch
 from tests.calls import draws
 from tests.calls.ways import DRIVERS, FORWARD, WRAPPERS
 from tests.kernels.cases import CAPPED_LSE_TOLERANCE, CAUSAL, LSE_TOLERANCE, SHARED, Results
+from warploom.core.arguments import make_problem
+from warploom.core.signature import signature_of
 
 # A row may be off by this share of its norm. 16-bit results get three roundings' worth.
 ROW_BUDGET = {torch.bfloat16: 3 * 2**-8, torch.float16: 3 * 2**-11, torch.float32: 2e-5, torch.float64: 1e-12}
@@ -26,6 +29,11 @@ each_driver = pytest.mark.parametrize("driver", DRIVERS)
 def seeds(quick, wide):
     marked = [pytest.param(seed, marks=[pytest.mark.wide] * (seed >= quick)) for seed in range(wide)]
     return pytest.mark.parametrize("seed", marked)
+
+
+def decodes(case):
+    """Few queries take the decode kernel, which the cache's driver covers."""
+    return signature_of(make_problem(*case[:3], **case.options)).for_serving is not None
 
 
 def judge(case, actual, expected):
@@ -96,7 +104,8 @@ def test_the_shared_kernels(machine, driver, seed):
         check(rng, driver, draws.draw_case(rng, DECODING, shared=True, group=4, longest_q=16), machine)
         return
     variant = rng.choice(SHARED)
-    check(rng, driver, draws.draw_case(rng, variant, shared=True), machine)
+    cases = (draws.draw_case(rng, variant, shared=True) for _ in itertools.count())
+    check(rng, driver, next(itertools.filterfalse(decodes, cases)), machine)
     assert set(machine.specs) == {variant.spec(kind, machine.arch) for kind in ("forward", "backward")}
 
 

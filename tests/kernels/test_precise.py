@@ -221,3 +221,15 @@ def test_the_model_of_the_roundings_has_the_errors_of_the_kernels(machine, famil
         *(x if x is None else x.reshape(y.shape) for x, y in zip(modelled, expected, strict=False))
     )
     assert errors(modelled, expected) == pytest.approx(errors(case.run(machine), expected), rel=0.2)
+
+
+@wide
+@pytest.mark.parametrize("dim", [64, 128])
+def test_it_runs_few_more_instructions_than_the_default(emulator, dim):
+    counts = []
+    for precise in False, True:
+        case = Variant(bfloat16, dim, dim, "full", precise=precise).case(1024, 1024, heads=1, d_lse=False)
+        with warploom.emulate(emulator.arch) as device:
+            case.attend()
+        counts.append(sum(launch.instructions for launch in device.launches))
+    assert counts[1] <= 1.15 * counts[0]
