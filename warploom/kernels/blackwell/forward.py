@@ -55,7 +55,7 @@ from warploom.kernels.spec import KernelSpec
 _MMA_WARP, _LOAD_WARP, _SCHEDULE_WARP, _EPILOGUE_WARP = range(4)
 # For each number of warpgroups: the registers of the first, of correction, and of softmax.
 _REGISTERS = {3: (96, 128, 240), 4: (56, 72, 192)}
-_CROWDED_REGISTERS = 48, 64, 200  # for a softmax that does more to each score, beside narrow heads
+_CROWDED_REGISTERS = 48, 64, 200  # for a softmax that does more to each score
 _SLOTS = 2
 _SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 
@@ -70,7 +70,7 @@ class Shapes(Record):
         self.first_converter, self.converters = (2 + self.halves) * tmem.WARPS, tmem.WARPS * spec.widens_v
         self.loaders = 2 if spec.page_rows else 1  # the second is the epilogue's warp, which serving spares
         self.warps = self.first_converter + self.converters
-        is_crowded = self.halves == 2 and spec.v_dim <= 64 and (spec.precise or spec.prescale)
+        is_crowded = self.halves == 2 and (spec.precise or (spec.prescale and spec.v_dim <= 64))
         self.registers = _CROWDED_REGISTERS if is_crowded else _REGISTERS[self.warps // tmem.WARPS]
 
     def scores_column(self, half: Any, stage: Int32) -> Int32:

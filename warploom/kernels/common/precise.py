@@ -114,10 +114,10 @@ class PreciseSoftmax(OnlineSoftmax):
         """A thread's rows take turns, word by word."""
         words, rows = elements(cute.recast_tensor(weights, Int32)), cute.size(self.total)
         for row in range(rows):
-            sums = self.applied[row], Float32(0)
+            sums = both(-0.0)  # not the sum so far, which would swallow small weights
             for word in words[row::rows]:
                 sums = self.chain.f32x2.add_word(sums, word, weights.element_type)
-            self.applied[row] = sums[0] + sums[1]
+            self.applied[row] += sums[0] + sums[1]
 
     @cute.jit
     def rescale(self, out: Constexpr) -> None:
