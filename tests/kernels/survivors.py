@@ -5,6 +5,7 @@ Each has, for each recipe of test_mutation.py, its ordinals among the like instr
 
 F128, F256, B128, B256 = "forward 128", "forward 256", "backward 128", "backward 256"
 LONE = "backward 192, one CTA"
+D512, TOP_K = "dim 512", "top-k of a latent"  # of test_mutation_of_calls.py
 
 _WGMMA_FENCE = "delete wgmma.fence.sync.aligned"
 _PROXY_FENCE = "delete fence.proxy.async.shared::cta"
@@ -14,6 +15,8 @@ _RELEASE = "delete fence.release.sync_restrict::shared::cta.cluster"
 _ACQUIRE = "delete fence.acquire.sync_restrict::shared::cluster.cluster"
 _BEFORE_SIGNAL = "delete tcgen05.fence::before_thread_sync"
 _COMMIT = "arrive at once in place of tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
+_AFTER_SIGNAL = "delete tcgen05.fence::after_thread_sync"
+_LOAD_WAIT = "delete tcgen05.wait::ld.sync.aligned"
 _TILE_END = "softmax_grad.Half.store_gradients"
 
 _SM90 = {
@@ -76,6 +79,55 @@ _SM100 = {
 }
 
 
+_LARGE_SM90 = {
+    # The pieces of one product follow its first fence, and no thread writes their registers in between.
+    (_WGMMA_FENCE, "roles.Scorer.score"): {D512: [1, 2, 3, 5, 6, 7], TOP_K: [1, 2, 3, 4]},
+    (_WGMMA_FENCE, "roles.Sums.add"): {D512: [1, 2, 3], TOP_K: [1, 2, 3]},
+    # Nothing waits for a piece of a latent alone, since it stays for the sum. It joins the next group.
+    ("delete wgmma.commit_group.sync.aligned", "roles.Scorer.score"): {TOP_K: [2, 3]},
+    # The scorer has waited for those pieces before it hands over their weights.
+    ("skip mbarrier.try_wait.parity.shared.b64", "roles.Sums.add"): {TOP_K: [0, 1, 2, 3]},
+    # The queries are first read after the fence that follows a wait for keys.
+    (_PROXY_FENCE, "roles.Scorer.wait_for_own"): {TOP_K: [0, 1, 2, 3, 4]},
+    # The lanes meet again, at a publication or a shuffle, before one of them lets go of the tile.
+    (_WARP_SYNC, "rings.Feeds.run"): {D512: [0], TOP_K: [2, 3]},
+    (_WARP_SYNC, "roles.Pipeline._for_each_tile"): {D512: [0]},
+    # A consumer has waited for every copy before the CTA ends.
+    ("delete cp.async.wait_all", "gather.finish_gathers"): {TOP_K: [0]},
+}
+_LARGE_SM100 = {
+    # As on Hopper.
+    (_PROXY_FENCE, "roles.MmaWarp.wait_for_own"): {TOP_K: [0, 1, 2, 3, 4]},
+    (_WARP_SYNC, "rings.Feeds.run"): {D512: [2], TOP_K: [2, 3]},
+    ("delete cp.async.wait_all", "gather.finish_gathers"): {TOP_K: [0]},
+    # The fences for the keys, which come later and before any MMA, also cover the queries.
+    (_ACQUIRE, "roles.MmaWarp.wait_for_own"): {D512: [0, 1, 2, 3]},
+    (_RELEASE, "roles._RelayFeed.load"): {D512: [0, 1, 2, 3]},
+    # The weights share a fence with the wait before or after theirs: for the products, or for the values.
+    (_ACQUIRE, "roles.MmaWarp.add"): {D512: [0]},
+    (_ACQUIRE, "forward.Attention.step"): {D512: [0]},
+    (_ACQUIRE, "forward.Attention.run"): {D512: [0]},
+    (_AFTER_SIGNAL, "roles.MmaWarp.score"): {D512: [0], TOP_K: [0]},
+    (_AFTER_SIGNAL, "forward.Attention.step"): {D512: [1, 3], TOP_K: [1]},
+    (_BEFORE_SIGNAL, "forward.Attention.step"): {D512: [0, 1, 2, 3], TOP_K: [0, 1]},
+    # The lanes have just met at an aligned access to tensor memory, or meet at the next.
+    (_WARP_SYNC, "forward.Attention.step"): {D512: [0, 2], TOP_K: [0]},
+    (_WARP_SYNC, "roles.SoftmaxWarps.store_sum"): {D512: [0], TOP_K: [0]},
+    # The wait for the second product's load covers the first's.
+    (_LOAD_WAIT, "forward.Attention.step"): {TOP_K: [0]},
+    # Only a tile's first step is masked here, and the tile before has ended with this very wait.
+    ("skip mbarrier.try_wait.parity.relaxed.cluster.shared.b64", "forward.Attention.step"): {D512: [1]},
+    # Not idle, but never reached: no row's maximum jumps in these inputs. test_dim_512.py has some that do.
+    (_LOAD_WAIT, "roles.SoftmaxWarps._scaled"): {D512: [0, 1], TOP_K: [0]},
+    ("delete tcgen05.wait::st.sync.aligned", "roles.SoftmaxWarps.scale_sum"): {D512: [0, 1], TOP_K: [0]},
+    # The loaders take the queries' pieces in order, and the first waits for all of the tile's MMAs.
+    (_COMMIT, "roles.MmaWarp.release_own"): {TOP_K: [1, 2, 3, 4]},
+    # The softmax warps have waited for the last MMA before they free tensor memory.
+    (_COMMIT, "roles.MmaWarp.run"): {TOP_K: [0]},
+}
+
+
 def survivors_of(arch, name):
-    listed = {"sm90": _SM90, "sm100": _SM100}[arch]
-    return {f"{what} in {where} #{n}" for (what, where), each in listed.items() for n in each.get(name, ())}
+    listed = {"sm90": (_SM90, _LARGE_SM90), "sm100": (_SM100, _LARGE_SM100)}[arch]
+    entries = (entry for table in listed for entry in table.items())
+    return {f"{what} in {where} #{n}" for (what, where), each in entries for n in each.get(name, ())}

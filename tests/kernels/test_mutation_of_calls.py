@@ -87,6 +87,8 @@ def test_every_mutant(arch, name):
     spec, compiled = workload.kernels(kind, arch)[which], targets.compiled
     workloads = [workload, *[workload._replace(appends=False)] * spec.decode]  # an append leaves none keyless
     calls, binary = [each.operands("cpu").ours(kind) for each in workloads], compiled(spec)
+    if spec.precise:  # its backward follows the route of its own forward
+        calls = [lambda: workload.operands("cpu").ours(kind)()]
     ptx = without_drifting_lines(binary.ptx)
     mutants = [each for each in mutants_of(ptx) if each.function.startswith(only)]
     binary = binary._replace(ptx=with_every_mutant(ptx, mutants))

@@ -54,6 +54,17 @@ def test_other_dims_and_scores(machine, variant):
 
 
 @pytest.mark.wide
+def test_a_maximum_that_jumps_rescales_the_sum(machine):
+    """Blocks are taken downwards, so the later ones have the larger logits."""
+    case = PACKED.case([70], [400], heads=4, window_size=(600, 0))
+    k = case.k * torch.linspace(8, 0.1, 400)[:, None, None].to(case.k.dtype)
+    case = case._replace(k=k)
+    with machine.running():
+        results = warploom.flash_attn_forward(*case.to(machine)[:3], **case.to(machine).options)
+    case.judge_forward(*(x.cpu() for x in results), case.expected())
+
+
+@pytest.mark.wide
 def test_ranges_in_a_packed_batch(machine):
     case = packed_case().with_options(window_size=(-1, -1), return_max_logit=True)
     check(case.with_options(key_ranges=ranges_for(case)), machine)
