@@ -39,7 +39,9 @@ def dq_piece(spec: KernelSpec, config: Config) -> int:
 
 def query_slices(spec: KernelSpec, config: Config) -> int:
     """In how many parts the backward scores a block, so that S and dP fit beside dK and dV."""
-    is_crowded = spec.qk_dim > 128 or (spec.has_derivative and config.tile_q == 128)
+    is_usual = spec.is_plain and not (spec.ragged or spec.has_extras or spec.mask == "window")
+    keeps_more = spec.has_derivative or (spec.precise and not is_usual)
+    is_crowded = spec.qk_dim > 128 or (keeps_more and config.tile_q == 128)
     return 2 if config.tile_k == 128 and is_crowded else 1
 
 

@@ -40,14 +40,16 @@ class Softmax(Record):
             q, k, v = descales.of_tile(tile)
             self._factors = [q * v] if self._spec.tied else [q * k, q * v]
 
-    def update(self, products: Sequence[Fragment], block: Int32, masked: bool) -> Fragment:
-        """From a block's products to its weights, which take the place of the first."""
-        scores, first_key = products[0], self._walk.first_column(block)
+    def joined(self, products: Sequence[Fragment]) -> Fragment:
+        """The scores, which take the place of the first product."""
         if self._factors:
-            terms = [
-                each.values.load() * factor for each, factor in zip(products, self._factors, strict=False)
-            ]
-            scores.values.store(sum(terms[1:], terms[0]))
+            terms = [x.values.load() * factor for x, factor in zip(products, self._factors, strict=False)]
+            products[0].values.store(sum(terms[1:], terms[0]))
+        return products[0]
+
+    def update(self, scores: Fragment, block: Int32, masked: bool) -> Fragment:
+        """From a block's scores to its weights, in place."""
+        first_key = self._walk.first_column(block)
         self._chain.apply(scores, first_key, masked)
         if masked:
             self._walk.mask(scores, block, self._walk.tile.head)

@@ -12,10 +12,12 @@ from warploom.kernels.common.epilogue import Outputs, ResultRow
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.tile import Tile
-from warploom.kernels.common.tracing import Record, variables
+from warploom.kernels.common.tracing import Record, pin, variables
 from warploom.kernels.large.forward import Softmax, launch_forward
 from warploom.kernels.large.rings import Sources
 from warploom.kernels.spec import KernelSpec
+
+_COLUMNS_AT_ONCE = 16  # of each of a pair's two products, which whole would take all registers
 
 
 class Attention(Record):
@@ -38,11 +40,18 @@ class Attention(Record):
 
     def step(self, block: Int32, masked: bool) -> None:
         pipe, warps = self.pipe, self.warps
-        products = [self.fragment() for _ in range(pipe.shapes.accumulators)]
+        scores, count = self.fragment(), pipe.shapes.accumulators
+        width = _COLUMNS_AT_ONCE if count > 1 and pipe.cluster.paired else scores.width
         tmem.wait(pipe.products)
-        warps.load(products)
+        for index, first in enumerate(range(0, scores.width, width)):
+            products = [warps.fold.scores(first, width) for _ in range(count)]
+            warps.load(products, first)
+            joined = self.softmax.joined(products).values
+            if count > 1:
+                pin(joined)
+            tmem.chunk(scores.values, index, width).store(joined.load())
         tmem.release(pipe.products)
-        weights = self.softmax.update(products, block, masked).rounded(weight_type(pipe.spec))
+        weights = self.softmax.update(scores, block, masked).rounded(weight_type(pipe.spec))
         self.softmax.online.add_rounded(weights)
         warps.wait_for_sum()
         self.correct()

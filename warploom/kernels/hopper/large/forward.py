@@ -27,7 +27,7 @@ def score(pipe: Pipeline, outputs: Outputs, scorer: Scorer, tile: Tile) -> None:
 
 
 def step(pipe: Pipeline, scorer: Scorer, softmax: Softmax, block: Int32, masked: bool) -> None:
-    weights = softmax.update(scorer.score(), block, masked)
+    weights = softmax.update(softmax.joined(scorer.score()), block, masked)
     pipe.handover.send(weights, elements(softmax.online.correction))
     softmax.online.add_rounded(weights.rounded(weight_type(pipe.spec)))
 
