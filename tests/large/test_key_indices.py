@@ -12,11 +12,11 @@ from tests.tracing import ints
 
 
 def with_nan_where_unlisted(step):
-    k, v = step.k.clone(), step.v.clone()
+    k, v = step.k.float(), step.v.float()
     for sequence, lists in enumerate(step.options["key_indices"]):
         unlisted = ~torch.isin(torch.arange(k.shape[1]), lists)
-        k[sequence, unlisted], v[sequence, unlisted] = (torch.tensor(torch.nan).to(k.dtype),) * 2
-    return step._replace(k=k, v=v)
+        k[sequence, unlisted] = v[sequence, unlisted] = torch.nan
+    return step._replace(k=k.to(step.k.dtype), v=v.to(step.v.dtype))
 
 
 @pytest.mark.parametrize(("heads", "cache"), [(64, None), wide(128, None), wide(24, FP8)])
