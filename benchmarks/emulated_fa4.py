@@ -59,6 +59,7 @@ class Emulated:
         self.device = Device(self.arch, schedule=schedule, sm_count=self.sm_count, allow_warnings=True)
         self.seconds = 0.0
         inputs = [aligned(x).requires_grad_(d_out is not None) for x in (q, k, v)]
+        options = {name: aligned(x) if name == "qv" else x for name, x in options.items()}
         attend = flash_attn_func if q.ndim == 4 else flash_attn_varlen_func
         with mock.patch.object(matrix, "swizzle", wraps=matrix.swizzle) as swizzle:
             out, lse = attend(*inputs, return_lse=True, **options)
@@ -94,7 +95,11 @@ def fence_after_waits() -> None:
     cute.arch.mbarrier_wait = fenced
 
 
-CHANGES = {"ampere": use_amperes_forward, "fenced": fence_after_waits}
+def use_one_cta_for_mla() -> None:
+    os.environ["FLASH_ATTENTION_MLA_1CTA"] = "1"
+
+
+CHANGES = {"ampere": use_amperes_forward, "fenced": fence_after_waits, "one CTA": use_one_cta_for_mla}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -3,11 +3,22 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from cutlass import BFloat16, Float8E4M3FN, Float32, cute
+from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
-from tests.emulator.handwritten import array, descriptor, init, run, stage, tiled, wait, zeros
-from tests.emulator.test_tcgen05 import ADDRESSES, COMMIT, LOAD, WRITE_OUT, allocate, free
+from tests.emulator.handwritten import array, descriptor, devices, init, run, stage, tiled, wait, zeros
+from tests.emulator.test_tcgen05 import (
+    ADDRESSES,
+    COMMIT,
+    FOLDED,
+    LOAD,
+    WRITE_OUT,
+    A,
+    B,
+    allocate,
+    free,
+    tensors,
+)
 from warploom.emulator import Device
 from warploom.emulator.instructions import wgmma
 
@@ -54,6 +65,33 @@ def test_an_accumulator_lies_where_cute_says(rows):
     addresses = accumulator_addresses(rows)
     assert np.array_equal(memory[addresses >> 16, addresses & 0xFFFF], a.astype(float) @ b.astype(float).T)
     assert np.isnan(memory).sum() == (128 - rows) * COLUMNS
+
+
+def test_a_pair_of_64_rows_each_reads_a_from_all_lanes_as_cute_says():
+    addresses, lanes_of_a = np.zeros((64, COLUMNS), int), []
+
+    def record():
+        source, major = tcgen05.OperandSource.TMEM, OperandMajorMode.K
+        op = tcgen05.MmaF16BF16Op(
+            Float16, Float32, (128, COLUMNS, 16), tcgen05.CtaGroup.TWO, source, major, major
+        )
+        mma = cute.make_tiled_mma(op)
+        lanes_of_a.append(mma.make_fragment_A(mma.partition_shape_A((128, 16))).shape[0][0])
+        layout = mma.make_fragment_C(mma.partition_shape_C((128, COLUMNS))).layout
+        for at in np.ndindex(addresses.shape):
+            addresses[at] = cute.crd2idx((at, 0, 0), layout)
+
+    @cute.jit
+    def trace():
+        record()
+
+    cute.compile(trace, options="--gpu-arch sm_100a")
+    assert lanes_of_a == [128]
+    for device in devices("sm100"):
+        *_, out = arrays = tensors()
+        run(FOLDED, *arrays, device=device, warps=4, ctas=2, cluster=2)
+        rows = [memory[addresses >> 16, addresses & 0xFFFF] for memory in np.split(out, 2)]
+        assert np.array_equal(np.concatenate(rows), A[:128] @ B.T)
 
 
 def test_an_fp8_operand_lies_in_the_registers_where_cute_says():

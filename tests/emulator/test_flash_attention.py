@@ -122,3 +122,17 @@ def test_gathered_queries_on_blackwell():
     ptx, warnings = prove_forward("sm100", case | {"pack_gqa": True}, oracle.attention(**case), "fenced")
     assert "cp.async.mbarrier.arrive.noinc" in ptx
     assert warnings == {"tcgen05-fence", "tcgen05-wait", "unpublished"}  # as without cp.async
+
+
+@pytest.mark.wide
+def test_absorbed_mla_on_one_cta():
+    """Its MMAs are weight-stationary, and it copies Q to both halves of tensor memory's lanes."""
+    q, k, v, qv = normal(
+        (1, 5, 16, 64), (1, 300, 1, 64), (1, 300, 1, 512), (1, 5, 16, 512), dtype=torch.bfloat16
+    )
+    case = {"q": q, "k": k, "v": v, "qv": qv, "causal": True}
+    out, lse = oracle.attention(torch.cat([q, qv], -1), torch.cat([k, v], -1), v, causal=True)
+    ptx, warnings = prove_forward("sm100", case, (out, lse.mT), "one CTA")
+    assert "tcgen05.cp.cta_group::1.64x128b.warpx2::02_13" in ptx
+    assert "tcgen05.mma.ws" in ptx
+    assert warnings == {"mbarrier", "repeated-store", "setmaxnreg", "tcgen05-fence"}

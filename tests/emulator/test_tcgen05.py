@@ -37,8 +37,8 @@ def free(columns, group=1, address="%r20"):
     return f"tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 {address}, {columns};"
 
 
-def mma(d, a, keeps, group=1):
-    shape = 1 << 4 | 16 // 8 << 17 | 128 * group // 16 << 24
+def mma(d, a, keeps, group=1, rows=128):
+    shape = 1 << 4 | 16 // 8 << 17 | rows * group // 16 << 24
     return f"tcgen05.mma.cta_group::{group}.kind::f16 [{d}], {a}, %rd1, {shape}, {keeps};"
 
 
@@ -166,6 +166,39 @@ def test_each_cta_of_a_pair_supplies_half_of_a_and_half_of_b():
         assert launch.mma_flops == 2 * 256 * 16 * 16
     unfenced_peer = edit(PAIR, "PUBLISH:", "@cta0")
     assert_reported(unfenced_peer, "proxy-fence", "tcgen05.mma", tensors, "sm100", warps=4, ctas=2, cluster=2)
+
+
+def copy(column, source):
+    return f"@%p1 tcgen05.cp.cta_group::2.64x128b.warpx2::02_13 [%r20+{column}], {source};"
+
+
+# A pair's 128 rows of A go from shared memory to columns 16 to 23, 16 bytes of a row at a time.
+FOLDED = f"""
+    mad.wide.u32 t0, cta, 2048, t0; mad.wide.u32 t1, cta, 256, t1;
+    @warp0 {allocate(32, 2)} {stage("t0", 1024, 2048)} {stage("t1", 5120, 256)}
+    PUBLISH: fence.proxy.async; {init(1)} {CLUSTER_SYNC}
+    {ADDRESSES} {descriptor("%rd0", 1024, True)} {descriptor("%rd1", 5120, True)} and.pred %p1, first, cta0;
+    {descriptor("%rd2", 1152, True)}
+    COPY: {copy(16, "%rd0")} {copy(20, "%rd2")}
+    MULTIPLY: @%p1 {mma("%r20", "[%r20+16]", 0, group=2, rows=64)}
+    COMMIT:
+    @%p1 tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [smem], 3;
+    {wait("smem", 0)} {AFTER} {LOAD} {WAIT_LD} {BEFORE} {CLUSTER_SYNC} {AFTER}
+    @warp0 {free(32, 2)} {WRITE_OUT}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind", "blamed"),
+    [
+        ("PUBLISH:", "@cta0", "proxy-fence", "COPY"),
+        ("MULTIPLY:", "@%p1 st.shared.b32 [smem+1024], 0; MULTIPLY:", "race", "COPY"),
+        ("COMMIT:", copy(0, "%rd0"), "race", "MULTIPLY"),
+    ],
+    ids=["no proxy fence", "its source overwritten", "over what an MMA writes"],
+)
+def test_a_broken_copy(old, new, kind, blamed):
+    assert_reported(edit(FOLDED, old, new), kind, blamed, tensors, "sm100", warps=4, ctas=2, cluster=2)
 
 
 def read_one(address):

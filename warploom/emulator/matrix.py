@@ -42,7 +42,9 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=2048)
-def layout(descriptor: int, rows: int, dtype: DType, mn_major: bool, tcgen05: bool) -> Layout:
+def layout(
+    descriptor: int, rows: int, dtype: DType, mn_major: bool, tcgen05: bool, k_bytes: int = K_BYTES
+) -> Layout:
     if tcgen05 and descriptor >> 46 & 7 != 1:
         raise IllegalInstruction(f"the matrix descriptor {descriptor:#018x} lacks tcgen05's version bits")
     if descriptor & ~(_FIELDS | _TCGEN05_VERSION * tcgen05):
@@ -52,13 +54,13 @@ def layout(descriptor: int, rows: int, dtype: DType, mn_major: bool, tcgen05: bo
     if mn_major:
         if rows * size % CHUNK:
             raise IllegalInstruction(f"an MN-major operand of {rows} 8-bit rows does not fill 16-byte chunks")
-        k, byte = np.ogrid[: K_BYTES // size, : rows * size : CHUNK]
+        k, byte = np.ogrid[: k_bytes // size, : rows * size : CHUNK]
         if width:
             offsets = byte // width * leading + byte % width + k % 8 * width + k // 8 * stride
         else:
             offsets = byte // CHUNK * stride + k % 8 * CHUNK + k // 8 * leading
     else:
-        row, byte = np.ogrid[:rows, :K_BYTES:CHUNK]
+        row, byte = np.ogrid[:rows, :k_bytes:CHUNK]
         within_group = row % 8 * width + byte if width else row % 8 * CHUNK + byte // CHUNK * leading
         offsets = row // 8 * stride + within_group
     chunks = swizzle(start + offsets, width) // CHUNK

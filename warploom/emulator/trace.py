@@ -24,13 +24,13 @@ class Await(NamedTuple):
 
 
 class Multiply(NamedTuple):
-    """One wgmma of a warp, or one tcgen05.mma of these CTAs."""
+    """One wgmma of a warp, or one tcgen05.mma of these CTAs. A tcgen05.cp is one with no columns."""
 
     columns: int
     shared_bytes: int  # read in each CTA
     ranks: tuple[int, ...]
     signal: Hashable = None
-    folded: bool = False  # a pair has 128 rows, so each SM takes half of the columns
+    folded: bool = False  # an SM's 64 rows lie on 128 lanes, and so take half the time
 
 
 class Commit(NamedTuple):
