@@ -59,14 +59,23 @@ RECIPES = {
     "mask and bias": (_MASKED, "backward", -1, ("cells.", "bias_gradient.", "gather.")),
 }
 _LARGE = "roles.", "rings.", "feeds.", "gather.", "fold.", "forward."
-_LATENT = Workload(((2, 300), (1, 0)), (16, 1), (64, 512), _CAUSAL, page_size=16, fp8_cache=True, latent=True)
+_JUMPS = {"softmax_scale": 1.0}  # so that maxima outgrow their slack, and sums are rescaled
+_LATENT = Workload(
+    ((2, 300), (1, 0)), (16, 1), (64, 512), _CAUSAL | _JUMPS, page_size=16, fp8_cache=True, latent=True
+)
 # Those above are the same on both architectures, and these are not.
 ON_EACH = {
     "dim 512": (
-        Workload(((40, 300), (0, 9), (3, 0)), (4, 1), (512, 512), packed=True),
+        Workload(((40, 300), (0, 9), (3, 0)), (4, 1), (512, 512), _JUMPS, packed=True),
         "forward",
         -1,
         _LARGE,
+    ),
+    "dim 512, backward": (
+        Workload(((140, 140), (0, 9)), (1, 1), (512, 512), packed=True),
+        "backward",
+        -1,
+        ("backward.",),
     ),
     "top-k of a latent": (_LATENT._replace(listed=200), "forward", -1, _LARGE),
     "precise": (

@@ -1,5 +1,8 @@
 """Absorbed MLA on the kernels, against float64."""
 
+import math
+import random
+
 import pytest
 import torch
 
@@ -9,6 +12,10 @@ from tests.kernels.cases import assert_same_bits
 from tests.large.cases import in_one_buffer, latent_step, wide
 from tests.serving.caches import FP8
 from tests.tracing import ints
+from warploom.emulator.trace import SECTOR_BYTES, GlobalAccess
+from warploom.harness.workload import Workload
+from warploom.kernels.common.splits import count_splits
+from warploom.kernels.spec import MAX_SPLITS
 
 
 def bytes_read(emulator):
@@ -20,6 +27,36 @@ def test_a_paged_step_is_split_by_its_lengths(machine, heads, len_q):
     step = latent_step(len_q, [1100, 3, 0, 1030], heads)
     step.check(machine, in_one_buffer(step.paged(16)), sm_count=16)
     assert [spec.qv for spec in machine.specs] == [True]
+
+
+def test_three_sequences_on_two_sms_are_each_split_in_two(emulator):
+    """That takes six slots, which are more than the merge has CTAs."""
+    step = latent_step(1, [1024] * 3, 16)
+    step.check(emulator, in_one_buffer(step.paged(16)), sm_count=2)
+    _, main, _ = emulator.launches
+    assert main.global_bytes_written // (16 * 512 * 4) == 6
+
+
+@pytest.mark.parametrize("clusters", [1, 74, 132, 148])
+def test_splits_fill_their_waves_and_fit_their_slots(clusters):
+    spec = Workload(((1, 64),), (16, 1), (64, 512), page_size=64, latent=True).spec("forward", "sm90")
+    for tiles in range(1, 2 * clusters):
+        splits = count_splits(spec, 2048, 2048.0 * tiles, clusters, MAX_SPLITS)
+        assert tiles * splits / clusters > 0.8 * math.ceil(tiles * splits / clusters)
+    rng = random.Random(0)
+    for _ in range(100):
+        batch = [int(2 ** rng.uniform(0, 12)) for _ in range(rng.randint(1, 80))]
+        counts = [count_splits(spec, each, float(sum(batch)), clusters, MAX_SPLITS) for each in batch]
+        assert sum(each for each in counts if each > 1) <= spec.slots_for_each_sm * clusters
+
+
+def test_the_output_is_written_in_whole_sectors(arch):
+    step = latent_step(2, [512], 16)
+    with warploom.emulate(arch, trace=True) as device:
+        step.attend(*in_one_buffer(step.paged(16)), num_splits=1)
+    events = (event for warp in device.launches[1].trace for event in warp.events)
+    sectors = sum(each.sectors for each in events if isinstance(each, GlobalAccess) and not each.is_load)
+    assert SECTOR_BYTES * sectors < 1.1 * device.launches[1].global_bytes_written
 
 
 def test_the_latent_is_read_once(emulator):

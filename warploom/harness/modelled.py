@@ -26,14 +26,11 @@ from warploom.interface.dispatch import Route
 from warploom.kernels.common.mask import Blocks
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.sequences import Entry
+from warploom.kernels.common.splits import count_splits
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.walk import walk_of
 from warploom.kernels.spec import (
     CELL,
-    FAIR_ENOUGH,
-    LEAST_SPLIT_BLOCKS,
-    LEAST_WAVE_BLOCKS,
-    SLOTS_FOR_EACH_SM,
     Config,
     KernelSpec,
     Mask,
@@ -184,17 +181,13 @@ def _kept_steps(tiling: Tiling, tile: Tile, cells: torch.Tensor, steps: int) -> 
 
 
 def _serving_splits(tiling: Tiling, call: Workload, sm_count: int, most: int) -> list[int]:
-    """Of each sequence, by the rule of `kernels/common/splits.py`."""
+    """Of each sequence."""
     reach = math.inf if call.band[0] is None else call.band[0] + tiling.tile_rows
     blocks = [math.ceil((call.listed or min(len_k, reach)) / tiling.block_rows) for _, len_k in call.lengths]
     tiles = [-(-len_q // tiling.tile_rows) * call.heads[0] // tiling.spec.pack for len_q, _ in call.lengths]
     total = max(sum(map(operator.mul, tiles, blocks)), 1)
     clusters = max(sm_count // tiling.spec.config.ctas, 1)
-    is_brief = tiling.spec.is_large and total < SLOTS_FOR_EACH_SM * clusters * LEAST_WAVE_BLOCKS
-    waves = 1 if is_brief else SLOTS_FOR_EACH_SM
-    shares = (each * (waves * clusters + 0.5) / total for each in blocks)
-    wanted = (int(share) if share > FAIR_ENOUGH * waves else 1 for share in shares)
-    return [max(min(n, each // LEAST_SPLIT_BLOCKS, most), 1) for n, each in zip(wanted, blocks, strict=True)]
+    return [count_splits(tiling.spec, each, total, clusters, most) for each in blocks]
 
 
 def _plan(sides: Sequence[tuple[int, int]], tile_rows: int, splits: Sequence[int]) -> Iterator[Entry]:

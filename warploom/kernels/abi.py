@@ -16,7 +16,6 @@ from warploom.kernels.spec import (
     CELL,
     DECODE_REVISION,
     PRECISE_REVISION,
-    SLOTS_FOR_EACH_SM,
     KernelSpec,
     most_blocks,
     plan_ints,
@@ -92,7 +91,9 @@ def _plan(spec: KernelSpec, sizes: Sizes, own: Shape, tile: int, splits: int = 0
 
 
 def _forward_plan(spec: KernelSpec, sizes: Sizes) -> Shape:
-    splits = SLOTS_FOR_EACH_SM * sizes.sm_count if spec.serving and spec.revision >= DECODE_REVISION else 0
+    splits = (
+        spec.slots_for_each_sm * sizes.sm_count if spec.serving and spec.revision >= DECODE_REVISION else 0
+    )
     return _plan(spec, sizes, sizes.q, spec.positions, splits)
 
 
@@ -118,7 +119,7 @@ def _partials(spec: KernelSpec, sizes: Sizes) -> Shape:
     pack = sizes.q[-2] // sizes.k[-2] if spec.decode else spec.pack
     rows = min(sizes.q[-3] * pack, pack if spec.gathers else spec.config.tile_q)
     shape = (
-        SLOTS_FOR_EACH_SM * max(sizes.sm_count // spec.config.ctas, 1),
+        spec.slots_for_each_sm * max(sizes.sm_count // spec.config.ctas, 1),
         1 + rows,
         sizes.v_dim + PARTIAL_PAD,
     )

@@ -19,9 +19,9 @@ PRECISE_REVISION = 3  # from which every precise backward corrects dQ, and can l
 PLAN_ENTRY_INTS = 8
 MAX_SPLITS = 256
 SLOTS_FOR_EACH_SM = 2  # for the results of split tiles
+_LARGE_SLOTS = 8  # a latent's decoding has few tiles, and needs more splits to leave no SM idle
 FAIR_ENOUGH = 1.15  # a tile is not split if it is within this factor of an SM's part of the call
 LEAST_SPLIT_BLOCKS = 4  # so that a split's start and its partial result stay a small cost
-LEAST_WAVE_BLOCKS = 48  # for a second split on each SM, where large heads make the partial results large
 L2_BYTES = 32 * 2**20  # of an H100's 50 MB: the rest is for the tensors that pass through once
 CONVERTED_STAGES = 2  # buffers for an FP8 tile that must be rewritten for the MMAs
 # What a precise forward keeps for each row: its anchor's score, the log of its sum against that, and the
@@ -141,6 +141,11 @@ class KernelSpec(NamedTuple):
     def is_large(self) -> bool:
         """Whether it takes the kernels for large heads. Those are also the ones that gather."""
         return max(self.qk_dim, self.v_dim) > MOST_USUAL_DIM or self.qv or self.gathers
+
+    @property
+    def slots_for_each_sm(self) -> int:
+        """Or for each pair."""
+        return _LARGE_SLOTS if self.is_large else SLOTS_FOR_EACH_SM
 
     @property
     def cache_dtype(self) -> str:

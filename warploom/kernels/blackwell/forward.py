@@ -45,7 +45,7 @@ from warploom.kernels.common.order import Work
 from warploom.kernels.common.plan import launch_planner
 from warploom.kernels.common.precise import make_softmax
 from warploom.kernels.common.scores import HeadChain
-from warploom.kernels.common.softmax import OnlineSoftmax
+from warploom.kernels.common.softmax import SLACK, OnlineSoftmax
 from warploom.kernels.common.tile import Tile, Tiling
 from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, variables, warp_index
 from warploom.kernels.common.walk import ForwardWalk
@@ -57,7 +57,6 @@ _MMA_WARP, _LOAD_WARP, _SCHEDULE_WARP, _EPILOGUE_WARP = range(4)
 _REGISTERS = {3: (96, 128, 240), 4: (56, 72, 192)}
 _CROWDED_REGISTERS = 48, 64, 200  # for a softmax that does more to each score
 _SLOTS = 2
-_SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 
 
 class Shapes(Record):
@@ -200,7 +199,7 @@ class SoftmaxWarps(Record):
 
     def run_tile(self, tile: Tile) -> None:
         pipe, walk = self.pipe, self.pipe.tiles.walk(tile)
-        softmax = make_softmax(pipe.sources.chain(pipe.spec, pipe.options, tile), 1, _SLACK)
+        softmax = make_softmax(pipe.sources.chain(pipe.spec, pipe.options, tile), 1, SLACK)
         walk.visit(
             partial(self.step, walk, softmax.chain.at(tile, tile.head, self.scores.head_offsets), softmax)
         )

@@ -18,11 +18,12 @@ _ELECT = ".reg .pred elected; elect.sync _|elected, -1;"
 
 
 class InTensorMemory(NamedTuple):
-    """A rounded matrix of 128 rows, in runs of `run` elements that start `stride` columns apart."""
+    """A rounded matrix, in runs of `run` elements that start `stride` columns apart."""
 
     column: Int32
     run: int
     stride: int = 0
+    rows: int = tmem.LANES  # or 64, which both halves of the lanes then hold
 
     def offset(self, step: int, like: TileShape) -> int:
         whole, rest = divmod(step * like.depth, self.run)
@@ -30,7 +31,7 @@ class InTensorMemory(NamedTuple):
 
 
 def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand, ctas: int) -> int:
-    rows, a_transposed = (a.rows, a.is_transposed) if isinstance(a, Operand) else (tmem.LANES, False)
+    rows, a_transposed = a.rows, isinstance(a, Operand) and a.is_transposed
     types = 1 << 4 | (b.dtype is BFloat16) * (1 << 7 | 1 << 10)  # of D, then A and B
     return (
         types | a_transposed << 15 | b.is_transposed << 16 | ctas * b.rows >> 3 << 17 | ctas * rows >> 4 << 24
@@ -40,8 +41,10 @@ def _instruction_descriptor(a: Operand | InTensorMemory, b: Operand, ctas: int) 
 class Issuer(Record):
     """Issues MMAs for a whole warp, of which one lane acts. Tensor memory is named by its columns."""
 
-    def __init__(self, base: Int32, ctas: int) -> None:
+    def __init__(self, base: Int32, ctas: int, stationary: bool = False) -> None:
+        """If weight-`stationary`, one CTA's MMA of 64 rows has the rate and the layout of a pair's."""
         self._base, self._ctas, self._zero = base, ctas, variables(Int32, 1, 0)
+        self._form, self._no_mask = (".ws", ", 0") if stationary else ("", "")
 
     def begin_step(self, number: Int32) -> None:
         """Make every address seem to depend on the step, whose number is in [0, 2^31).
@@ -75,10 +78,24 @@ class Issuer(Record):
             lines.append(find_b)
             if depth is None or step * b.shape.depth in depth:
                 kind = f"cta_group::{self._ctas}.kind::{_KINDS[b.shape.itemsize]}"
-                lines.append(f"@elected tcgen05.mma.{kind} {operands};")
+                lines.append(f"@elected tcgen05.mma{self._form}.{kind} {operands}{self._no_mask};")
         starts = self._base + column, a.start if isinstance(a, Operand) else self._base + a.column, b.start
         arguments = [*(start + self._zero[0] for start in starts), Int32(accumulate)]
         cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=arguments)
+
+    @at_caller
+    def copy(self, target: InTensorMemory, source: Operand) -> None:
+        """Start to copy 64 rows. The MMAs that follow wait for it, but it waits for no earlier one."""
+        lines, shape = ["{", _ELECT, ".reg .b64 a; .reg .b32 low, high;"], source.shape
+        opcode = f"tcgen05.cp.cta_group::{self._ctas}.64x128b.warpx2::02_13"
+        for column, find in zip(
+            range(0, shape.columns, shape.vector),
+            source.descriptors("a", " {$r1}", _DESCRIPTOR_VERSION, shape.vector),
+            strict=True,
+        ):
+            lines += [find, f"@elected {opcode} [{{$r0}}+{column * shape.itemsize // 4}], a;"]
+        starts = [start + self._zero[0] for start in (self._base + target.column, source.start)]
+        cute.arch.inline_ptx("\n".join([*lines, "}"]), read_only_args=starts)
 
 
 def _commit(barrier: cute.Pointer, paired: bool) -> None:

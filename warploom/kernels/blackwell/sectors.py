@@ -12,7 +12,7 @@ from cutlass import Int32, cute
 from warploom.kernels.blackwell import tmem
 from warploom.kernels.common.call import VECTOR_BYTES, itemsize
 from warploom.kernels.common.tma import Place
-from warploom.kernels.common.tracing import Record, elements, select
+from warploom.kernels.common.tracing import Record, elements, trade
 
 _WORDS = VECTOR_BYTES // 4
 
@@ -26,14 +26,9 @@ class RowPair(Record):
     def store(self, values: cute.Tensor, first_column: Int32) -> None:
         """For a whole warp: round and write adjacent values of each lane's own row."""
         words = elements(cute.recast_tensor(tmem.rounded(values, self._dtype), Int32))
-        is_odd, per_word = self._side == 1, 4 // itemsize(self._dtype)
+        per_word = 4 // itemsize(self._dtype)
         for first in range(0, len(words), 2 * _WORDS):
-            halves: list[list[Int32]] = [[], []]
-            for index in range(_WORDS):
-                low, high = words[first + index], words[first + _WORDS + index]
-                other = cute.arch.shuffle_sync_bfly(select(is_odd, low, high), offset=1)
-                halves[0].append(select(is_odd, other, low))
-                halves[1].append(select(is_odd, high, other))
+            halves = trade(words[first : first + _WORDS], words[first + _WORDS : first + 2 * _WORDS])
             column = first_column + (first + self._side * _WORDS) * per_word
             for half, (exists, row) in zip(halves, self._rows, strict=True):
                 _store_if(exists & (column < cute.size(row)), half, row.iterator + column)

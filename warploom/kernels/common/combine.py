@@ -16,7 +16,7 @@ from warploom.kernels.common.partials import Merge, Partials
 from warploom.kernels.common.scores import LOG2_E
 from warploom.kernels.common.softmax import LN_2, LOWEST, combine_all
 from warploom.kernels.common.tracing import WARP_SIZE, Record, least, quotient, select, variables, warp_index
-from warploom.kernels.spec import KernelSpec
+from warploom.kernels.spec import SLOTS_FOR_EACH_SM, KernelSpec
 
 _RUN = 4  # columns for each thread
 _WARPS, _ROWS = 16, 128  # a taller tile gets more CTAs
@@ -87,22 +87,28 @@ def _merge(
 
 
 @cute.kernel
-def combine(runs: Constexpr, scratch: cute.Tensor, pack: Int32, out: cute.Tensor, lse: cute.Tensor) -> None:
+def combine(
+    runs: Constexpr, goes_on: Constexpr, scratch: cute.Tensor, pack: Int32, out: cute.Tensor, lse: cute.Tensor
+) -> None:
+    """With `goes_on` there are more slots than CTAs. They are taken in order, so an unused one is the end."""
     cute.arch.griddepcontrol_wait()
     partials = Partials(scratch)
-    merge = partials.merge(cute.arch.block_idx()[0])
-    if merge.splits > 0:
-        _merge(runs, merge, partials, pack, out, lse)
+    slot = cute.arch.block_idx()[0]
+    while slot < partials.slots:
+        merge = partials.merge(slot)
+        if merge.splits > 0:
+            _merge(runs, merge, partials, pack, out, lse)
+        slot = select(goes_on & (merge.splits > 0), slot + cute.arch.grid_dim()[0], partials.slots)
 
 
 @cute.jit
 def launch_combine(
     spec: Constexpr[KernelSpec], call: Call, slots: Int32, pack: Int32, stream: CUstream
 ) -> None:
-    """For so many of the slots, unless the call may not split."""
+    """With a CTA for each of so many slots, unless the call may not split."""
     runs = 1 << (spec.v_dim // _RUN - 1).bit_length()
     if call.serving.splits > 1:
-        combine(runs, call.serving.partials, pack, call.out, call.lse).launch(
+        combine(runs, spec.is_large, call.serving.partials, pack, call.out, call.lse).launch(
             grid=[slots, -(-spec.config.tile_q // _ROWS), 1],
             block=[_WARPS * WARP_SIZE, 1, 1],
             stream=stream,
@@ -113,4 +119,5 @@ def launch_combine(
 def combine_splits(spec: KernelSpec, call: Call, stream: CUstream) -> None:
     """After a tiled forward."""
     if spec.serving:
-        launch_combine(spec, call, call.serving.partials.shape[0], Int32(spec.pack), stream)
+        slots = quotient(call.serving.partials.shape[0], spec.slots_for_each_sm // SLOTS_FOR_EACH_SM)
+        launch_combine(spec, call, slots, Int32(spec.pack), stream)

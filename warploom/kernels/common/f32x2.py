@@ -28,7 +28,7 @@ def exp2(x: Any) -> Any:
     return cute.math.exp2(x, fastmath=True)
 
 
-def widen(word: Int32, dtype: Any) -> Pair:
+def unpack(word: Int32, dtype: Any) -> Pair:
     """The two 16-bit values of a register."""
     if dtype is BFloat16:
         return (word << 16).bitcast(Float32), (word & -(2**16)).bitcast(Float32)
@@ -56,7 +56,7 @@ class F32x2(Record):
     def add_word(self, sums: Pair, word: Int32, dtype: Any) -> Pair:
         """Add the two 16-bit values of a register."""
         if not self._native:
-            return self.add(sums, widen(word, dtype))
+            return self.add(sums, unpack(word, dtype))
         name = "bf16" if dtype is BFloat16 else "f16"  # Blackwell's addition can widen an operand itself
         code = f"{{ {_HALVES} add.rn.f32.{name} $0, low, $3; add.rn.f32.{name} $1, high, $4; }}"
         return compute(code, [word, *sums], Float32, Float32)

@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from warploom.kernels.common.call import VECTOR, Call, batch_entry, run_of
 from warploom.kernels.common.dropout import rescaled
-from warploom.kernels.common.f32x2 import widen
+from warploom.kernels.common.f32x2 import unpack
 from warploom.kernels.common.query_blocks import (
     FLOATS,
     THREADS,
@@ -76,7 +76,7 @@ class _CorrectedRow(_DqRow):
         return compute(code, [address, piece * VECTOR, self._columns], *[Int32] * 4)
 
     def write(self, piece: Int32, values: Sequence[Float32]) -> None:
-        key = [x for word in self._read_key(piece) for x in widen(word, self._key.element_type)]
+        key = [x for word in self._read_key(piece) for x in unpack(word, self._key.element_type)]
         super().write(piece, [cute.math.fma(x, -self._miss, y) for x, y in zip(key, values, strict=True)])
 
 

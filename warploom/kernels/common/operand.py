@@ -44,8 +44,8 @@ class Operand(NamedTuple):
         """Hide where the descriptor came from, or ptxas would work it out again in each step of a loop."""
         return self._replace(start=cute.arch.make_warp_uniform(self.start))
 
-    def descriptors(self, name: str, start: str, version: int = 0) -> list[str]:
-        """For each MMA along K, PTX that leaves its descriptor in the register `name`.
+    def descriptors(self, name: str, start: str, version: int = 0, depth: int = 0) -> list[str]:
+        """For each MMA along K, or each `depth` of it, PTX that leaves its descriptor in the register `name`.
 
         Stepping the low half in place is the one form that ptxas turns into a single instruction. It needs
         the registers `low` and `high`.
@@ -58,5 +58,5 @@ class Operand(NamedTuple):
         )
         return [f"mov.b64 {name}, {{{start}, {high}}};"] + [
             f"mov.b64 {{low, high}}, {name}; add.s32 low, low, {step}; mov.b64 {name}, {{low, high}};"
-            for step in shape.descriptor_steps(self.is_transposed)
+            for step in shape.descriptor_steps(self.is_transposed, depth or shape.depth)
         ]

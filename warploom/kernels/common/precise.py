@@ -8,12 +8,13 @@ from typing import Any
 from cutlass import Constexpr, Float32, Int32, Uint32, cute
 
 from warploom.kernels.common.call import element_type
-from warploom.kernels.common.f32x2 import both, exp2, widen
+from warploom.kernels.common.f32x2 import both, exp2, unpack
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.scores import ScoreChain
 from warploom.kernels.common.softmax import (
     FP8_SLACK,
     LOWEST,
+    SLACK,
     OnlineSoftmax,
     combine_all,
     sink_logit,
@@ -22,7 +23,6 @@ from warploom.kernels.common.softmax import (
 from warploom.kernels.common.tracing import Record, elements, greatest, select, variables
 from warploom.kernels.spec import FP8
 
-_SLACK = 8.0  # weights reach at most 2^8, which fp16 holds
 # Up to here, the rounding of a logit in base 2 changes a weight by less than 2^-13.
 _LARGEST_FUSED_LOGIT = 2.0**11
 
@@ -67,13 +67,13 @@ class PreciseSoftmax(OnlineSoftmax):
     """
 
     def __init__(self, chain: ScoreChain, rows: int) -> None:
-        super().__init__(chain, rows, _SLACK, chain.spec.config.polynomial)
+        super().__init__(chain, rows, SLACK, chain.spec.config.polynomial)
         self._anchors = _Anchors(rows)
         self.applied = variables(Float32, rows, 0.0)  # the sum of the rounded weights
 
     def raise_maximum(self, scores: Fragment, first_key: Int32) -> None:
         tops = [self.top_score(scores, row) for row in range(scores.height)]
-        jumps = [~(self.chain.logit(top) - self.maximum[row] <= _SLACK) for row, top in enumerate(tops)]
+        jumps = [~(self.chain.logit(top) - self.maximum[row] <= SLACK) for row, top in enumerate(tops)]
         self.correction.fill(1.0)
         self._move_if(combine_all([self._anchors.has_base, *jumps], operator.or_, 1), scores, first_key, tops)
 
@@ -92,7 +92,7 @@ class PreciseSoftmax(OnlineSoftmax):
     def _move(self, scores: Fragment, row: int, top: Float32, first_key: Int32) -> Float32:
         """Returns the row's new base."""
         chain, (old_base, anchor), old = self.chain, self._anchors.of(row), self.maximum[row]
-        stays, logit = chain.logit(top - old_base) - old <= _SLACK, chain.logit(top)
+        stays, logit = chain.logit(top - old_base) - old <= SLACK, chain.logit(top)
         base = select(stays, old_base, select(is_huge(logit), top, 0.0))
         self.maximum[row] = select(stays, old, select(is_huge(logit), 0.0, logit))
         fall = chain.logit(old_base - base) + (old - self.maximum[row])
@@ -174,7 +174,7 @@ def output_part(values: cute.Tensor, dtype: Any, part: int) -> cute.Tensor:
     if part:
         lost = cute.make_rmem_tensor(values.shape, Float32)
         for index, word in enumerate(elements(cute.recast_tensor(rounded, Int32))):
-            for at, kept in enumerate(widen(word, dtype), 2 * index):
+            for at, kept in enumerate(unpack(word, dtype), 2 * index):
                 lost[at] = values[at] - kept
         rounded.store(lost.load().to(dtype))
     return rounded

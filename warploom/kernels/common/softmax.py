@@ -21,6 +21,7 @@ LOWEST = -3.4028234663852886e38
 # FP8 weights are 2^8 times too large, which keeps the small ones from rounding to 0. The largest e4m3 value
 # is 2^8.8, so the maximum may lag by little.
 FP8_BOOST, FP8_SLACK = 8.0, 0.75
+SLACK = 8.0  # of a maximum that lags: weights then reach at most 2^8, which fp16 holds
 
 
 def combine_all(values: Sequence[Float32], combine: Callable[[Any, Any], Any], chains: int = 2) -> Float32:

@@ -1,6 +1,7 @@
 """How the planner cuts a sequence into tiles. For serving it also splits their keys, by the real lengths.
 
-A tile is split if it would last longer than an SM's fair part of the whole call, as in FlashAttention-3.
+A tile is split if it would last longer than an SM's fair part of the whole call, as in FlashAttention-3. With
+large heads a split costs more, so there the count is the one whose waves of splits would end soonest.
 """
 
 import operator
@@ -28,12 +29,13 @@ from warploom.kernels.common.tracing import (
 from warploom.kernels.spec import (
     FAIR_ENOUGH,
     LEAST_SPLIT_BLOCKS,
-    LEAST_WAVE_BLOCKS,
     MAX_SPLITS,
     SLOTS_FOR_EACH_SM,
+    KernelSpec,
 )
 
 _SPLIT_BITS = MAX_SPLITS.bit_length()
+_LARGE_SPLIT_COST = 4  # in blocks: its start, and the writing and merging of its result
 
 
 class SplitRule(NamedTuple):
@@ -61,6 +63,35 @@ class SplitRule(NamedTuple):
 def splits_of(entry: Entry) -> tuple[Int32, Int32]:
     """Their count, and the sequence's first slot. A serving plan keeps both in the ordinal's place."""
     return entry.ordinal & (1 << _SPLIT_BITS) - 1, entry.ordinal >> _SPLIT_BITS
+
+
+def count_splits(spec: KernelSpec, blocks: Any, total: Any, clusters: Any, most: Any) -> Any:
+    """For a tile that visits so many of the call's `total` blocks. The values may be traced or plain."""
+
+    def share(waves: int) -> Any:
+        """The half keeps an even share from rounding down, and is too little to overdraw the slots."""
+        return blocks * (waves * clusters + 0.5) / total
+
+    def bounded(wanted: Any) -> Any:
+        return greatest(least(least(wanted, quotient(blocks, LEAST_SPLIT_BLOCKS)), most), 1)
+
+    def time(splits: Any) -> Any:
+        """In blocks, if all of the call's tiles were like this one."""
+        waves = ceil_quotient(_truncate(splits * tiles + 0.5), greatest(clusters, 1))
+        return waves * (ceil_quotient(blocks, splits) + _LARGE_SPLIT_COST)
+
+    if not spec.is_large:
+        whole = share(SLOTS_FOR_EACH_SM)
+        return bounded(select(whole > FAIR_ENOUGH * SLOTS_FOR_EACH_SM, _truncate(whole), 1))
+    best, tiles = 1, total / greatest(blocks, 1)
+    for waves in range(1, spec.slots_for_each_sm + 1):
+        splits = bounded(_truncate(share(waves)))
+        best = select(time(splits) < time(best), splits, best)
+    return best
+
+
+def _truncate(value: Any) -> Any:
+    return int(value) if isinstance(value, float) else Int32(value)
 
 
 class Unsplit(Record):
@@ -117,14 +148,9 @@ class Splitter(Record):
             self._total[0] = sum(elements(self._sums))  # in a fixed order, so that the splits repeat
 
     def _splits(self, blocks: Int32) -> Int32:
-        slots, waves = Float32(self._partials.slots), Float32(SLOTS_FOR_EACH_SM)
-        if self._tiling.spec.is_large:
-            is_brief = self._total[0] < slots * LEAST_WAVE_BLOCKS
-            slots, waves = select(is_brief, slots / SLOTS_FOR_EACH_SM, slots), select(is_brief, 1.0, waves)
-        # The half keeps an even share from rounding down, and is too little to overdraw.
-        share = Float32(blocks) * (slots + 0.5) / cute.arch.fmax(self._total[0], 1.0)
-        wanted = select(share > FAIR_ENOUGH * waves, Int32(share), 1)
-        return greatest(least(least(wanted, quotient(blocks, LEAST_SPLIT_BLOCKS)), self._rule.most_splits), 1)
+        spec, total = self._tiling.spec, cute.arch.fmax(self._total[0], 1.0)
+        clusters = quotient(self._partials.slots, spec.slots_for_each_sm)
+        return count_splits(spec, blocks, total, clusters, self._rule.most_splits)
 
     def cut(self, entry: Entry) -> tuple[Int32, Int32]:
         tiles, blocks = self._size(entry)

@@ -85,9 +85,9 @@ class TileShape(NamedTuple):
         between_panels = self.offset(0, self.panel) // self.vector if is_transposed else 1  # or else unused
         return Int32(buffer.toint() >> 4 & 0x3FFF | between_panels << 16)
 
-    def descriptor_steps(self, is_transposed: bool) -> list[int]:
-        """What to add to that half between one MMA and the next."""
-        ks = range(0, self.rows if is_transposed else self.columns, self.depth)
+    def descriptor_steps(self, is_transposed: bool, depth: int) -> list[int]:
+        """What to add to that half for each step of `depth` along K."""
+        ks = range(0, self.rows if is_transposed else self.columns, depth)
         offsets = [self.offset(k, 0) if is_transposed else self.offset(0, k) for k in ks]
         return [(after - before) // self.vector for before, after in pairwise(offsets)]
 

@@ -53,6 +53,13 @@ def elements(tensor: cute.Tensor) -> list[Any]:
     return [tensor[index] for index in range(cute.size(tensor.shape))]
 
 
+def in_registers(values: Sequence[Any]) -> cute.Tensor:
+    tensor = cute.make_rmem_tensor(len(values), type(values[0]))
+    for index, value in enumerate(values):
+        tensor[index] = value
+    return tensor
+
+
 def load_ints(source: cute.Tensor) -> list[Int32]:
     values = cute.make_rmem_tensor(cute.size(source), Int32)
     cute.autovec_copy(source, values)
@@ -187,6 +194,27 @@ def from_lowest(lanes: Int32, values: Sequence[Int32]) -> list[Int32]:
     """The values of the first of these lanes, which are the bits of a ballot."""
     source = Int32(cute.arch.popc(~lanes & lanes - 1))
     return [cute.arch.shuffle_sync(each, source) for each in values]
+
+
+def trade(low: Sequence[Any], high: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Between two adjacent lanes. The even one is left with both `low`s, and the odd one with both `high`s.
+
+    Returns what was the even lane's, and what was the odd lane's.
+    """
+    is_odd, evens, odds = cute.arch.lane_idx() & 1 == 1, [], []
+    for own_low, own_high in zip(low, high, strict=True):
+        other = cute.arch.shuffle_sync_bfly(select(is_odd, own_low, own_high), offset=1)
+        evens.append(select(is_odd, other, own_low))
+        odds.append(select(is_odd, own_high, other))
+    return evens, odds
+
+
+def set_registers(count: int, at_launch: int) -> None:
+    """For a whole warpgroup."""
+    if count > at_launch:
+        cute.arch.setmaxregister_increase(count)
+    elif count < at_launch:
+        cute.arch.setmaxregister_decrease(count)
 
 
 def thread_index() -> Int32:

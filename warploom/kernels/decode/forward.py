@@ -20,7 +20,7 @@ from warploom.kernels.common.channel import initialise_barriers
 from warploom.kernels.common.combine import launch_combine
 from warploom.kernels.common.fp8 import Descales, with_scale
 from warploom.kernels.common.scores import ScoreChain
-from warploom.kernels.common.softmax import SparingSoftmax
+from warploom.kernels.common.softmax import SLACK, SparingSoftmax
 from warploom.kernels.common.tracing import WARP_SIZE, Record, least, select, warp_index
 from warploom.kernels.decode import budget, mma
 from warploom.kernels.decode.budget import CONSUMERS, LOADERS, OCTET, SLICE
@@ -30,7 +30,6 @@ from warploom.kernels.decode.shares import Divisors, Extent, Job, Shares
 from warploom.kernels.spec import SLOTS_FOR_EACH_SM, KernelSpec
 
 _NEVER = 2**30  # as the first slice of a warp with no rows
-_FP8_SLACK = 8.0  # its weights are fp16, which has bits to spare for a maximum that lags
 
 
 class Pipeline(Record):
@@ -64,7 +63,7 @@ class Attention(Record):
         self.online = SparingSoftmax(
             ScoreChain(spec, options),
             self.scores.height,
-            _FP8_SLACK * (spec.fp8_cache and not spec.max_logit),
+            SLACK * (spec.fp8_cache and not spec.max_logit),  # its weights are fp16, with bits to spare
         )
         self.chain = self.online.chain.at(extent.tile, extent.tile.head, self.scores.head_offsets)
 

@@ -17,14 +17,13 @@ from warploom.kernels.common.order import Work
 from warploom.kernels.common.plan import launch_planner
 from warploom.kernels.common.precise import make_softmax
 from warploom.kernels.common.scores import ScoreChain
+from warploom.kernels.common.softmax import SLACK
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tma import Mapped
 from warploom.kernels.common.tracing import Record
 from warploom.kernels.large.rings import Sources
 from warploom.kernels.large.shapes import Products, Shapes
 from warploom.kernels.spec import KernelSpec
-
-_SLACK = 8.0  # weights reach at most 2^8, which fp16 holds. So the large output is seldom rescaled.
 
 
 class Softmax(Record):
@@ -33,7 +32,7 @@ class Softmax(Record):
     def __init__(self, walk: Any, options: Options, descales: Descales | None, like: Fragment) -> None:
         self._walk, self._options, self._descales, self._like = walk, options, descales, like
         self._spec, tile = walk.tiling.spec, walk.tile
-        self.online = make_softmax(ScoreChain(self._spec, options), like.height, _SLACK)
+        self.online = make_softmax(ScoreChain(self._spec, options), like.height, SLACK)
         self._chain = self.online.chain.at(tile, tile.head, like.head_offsets)
         self._factors: list[Float32] = []
         if descales is not None:

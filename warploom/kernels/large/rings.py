@@ -91,6 +91,7 @@ class Rings(Record):
             list(map(by_rows, self.own, shapes.own)),
             list(map(by_rows, self.scored, shapes.scored)),
             [make(self.summed, summed, cut) for cut in cuts],
+            shapes.holds_a_block,
         )
 
     @cute.jit
@@ -130,8 +131,12 @@ class _Loads(Record):
 
 
 class Feeds(Record):
-    def __init__(self, own: Sequence[Feed], scored: Sequence[Feed], summed: Sequence[Feed]) -> None:
-        self._own, self._scored, self._summed = own, scored, summed
+    def __init__(
+        self, own: Sequence[Feed], scored: Sequence[Feed], summed: Sequence[Feed], block_first: bool
+    ) -> None:
+        """With `block_first`, a tile's first block loads while the last tile still uses its own operands."""
+        self._scored, self._summed = scored, summed
+        self._before, self._after = () if block_first else own, own if block_first else ()
 
     @cute.jit
     def run(self, tiles: Scheduler) -> None:
@@ -147,12 +152,14 @@ class Feeds(Record):
                     tiles.progress(step + 1, walk.count)
                 if step > 0:
                     _load_each(self._summed, walk, step - 1)
+                else:
+                    _load_each(self._after, walk, 0)
             tile = tiles.next(keep=True)
 
     def _begin(self, walk: Any) -> None:
         for feed in (*self._scored, *self._summed):
             feed.begin(walk)
-        _load_each(self._own, walk, 0)
+        _load_each(self._before, walk, 0)
 
 
 def _load_each(feeds: Sequence[Feed], walk: Any, step: Int32) -> None:

@@ -67,6 +67,12 @@ class Shapes(Record):
     def is_kept(self, name: str) -> bool:
         return self.keeps and name == self.products.summed
 
+    @property
+    def holds_a_block(self) -> bool:
+        """Whether the rings have room for all that a step scores."""
+        passing = sum(self.pieces(name) for name in self.scored if not self.is_kept(name))
+        return passing <= self.rings.get("scored", self.rings["summed"]).stages
+
     def _streamed(self) -> dict[str, RingShape]:
         """The MMAs of a pair take all pieces in one order, so those share a ring."""
         taken = ROWS * (sum(map(self.dim, self.own)) + self.tiling.block_rows)  # with P or dS

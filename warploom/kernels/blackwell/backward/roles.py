@@ -29,7 +29,7 @@ from warploom.kernels.common.order import Work
 from warploom.kernels.common.split_sum import Partial, Target
 from warploom.kernels.common.tile import Tiling
 from warploom.kernels.common.tma import Mapped, Stream, TileShape
-from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, warp_index
+from warploom.kernels.common.tracing import WARP_SIZE, Record, quotient, set_registers, warp_index
 from warploom.kernels.spec import KernelSpec
 
 GROUPS = 2  # warpgroups of softmax_grad
@@ -167,7 +167,7 @@ class Roles(Record):
             cta.memory.allocate()
         cta.cluster.initialise(*channels, *cta.channels)
         if warp < tmem.WARPS:
-            _set_registers(registers[0])
+            set_registers(registers[0], _LAUNCH_REGISTERS)
             if warp == _MMA_WARP:
                 cta.cluster.lead_or_relay(self.mma, self.relay)
                 cta.drained.wait()  # so that no MMA or commit outlives the CTA
@@ -178,10 +178,10 @@ class Roles(Record):
             else:
                 self.dq_reduce()
         elif warp < 2 * tmem.WARPS:
-            _set_registers(registers[1])
+            set_registers(registers[1], _LAUNCH_REGISTERS)
             self.collect_dq()
         else:
-            _set_registers(registers[2])
+            set_registers(registers[2], _LAUNCH_REGISTERS)
             self.softmax_grad(quotient(warp, tmem.WARPS) - 2)
         cta.memory.free(owner=warp == _MMA_WARP)
 
@@ -199,10 +199,3 @@ def launch_by_keys(
         )
         if then:
             then(shapes.spec, call, stream)
-
-
-def _set_registers(count: int) -> None:
-    if count > _LAUNCH_REGISTERS:
-        cute.arch.setmaxregister_increase(count)
-    else:
-        cute.arch.setmaxregister_decrease(count)

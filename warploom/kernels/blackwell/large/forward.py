@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, cute
 
@@ -12,7 +13,7 @@ from warploom.kernels.common.epilogue import Outputs, ResultRow
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.tile import Tile
-from warploom.kernels.common.tracing import Record, pin, variables
+from warploom.kernels.common.tracing import Record, elements, in_registers, pin, trade, variables
 from warploom.kernels.large.forward import Softmax, launch_forward
 from warploom.kernels.large.rings import Sources
 from warploom.kernels.spec import KernelSpec
@@ -33,10 +34,31 @@ class Attention(Record):
 
     def run(self) -> None:
         self.walk.visit(self.step)
-        row = ResultRow(self.pipe.spec, self.outputs, self.walk.tile, self.fragment(), 0)
+        is_used = ResultRow(self.pipe.spec, self.outputs, self.walk.tile, self.fragment(), 0).used
         (factor,) = self.softmax.finish(self.outputs)
         self.warps.wait_for_sum()
-        self.warps.store_sum(factor, self.walk.count > 0, row.used, partial(row.store, run=VECTOR))
+        self.warps.store_sum(factor, self.walk.count > 0, is_used, self.store)
+
+    @cute.jit
+    def store(self, values: cute.Tensor, column: Int32) -> None:
+        """A split's result is fp32."""
+        if self.walk.tile.splits == 1:
+            self.store_sectors(values, column, VECTOR)
+        elif cutlass.const_expr(self.pipe.spec.serving):
+            self.store_sectors(values, column, VECTOR // 2)
+
+    def store_sectors(self, values: cute.Tensor, column: Int32, run: int) -> None:
+        """Adjacent lanes write each of their two rows together. A `run` is half of a sector."""
+        fold, own = self.warps.fold, elements(values)
+        both = trade(*([x for n, x in enumerate(own) if n // run % 2 == side] for side in range(2)))
+        like = Fragment(
+            values, cute.make_layout((2, 1)), fold.first_row + (fold.row & ~1), 0, (0, 1), lanes=2
+        )
+        for index, half in enumerate(both):
+            row = ResultRow(
+                self.pipe.spec, self.outputs, self.walk.tile, like.pack_gqa(self.pipe.spec.pack), index
+            )
+            row.store(in_registers(half), column + (fold.row & 1) * run, run)
 
     def step(self, block: Int32, masked: bool) -> None:
         pipe, warps = self.pipe, self.warps

@@ -8,9 +8,12 @@
     convert          4, for FP8    pieces as loaded       pieces in 16 bits
 
 A pair of CTAs shares MMAs of 128 rows, as in cuDNN's kernel for dim 512 and FlashAttention-4's for MLA. If
-a tile has at most 64 rows, one CTA takes it: its MMAs run at half the rate, but it reads a latent only once.
+a tile has at most 64 rows, one CTA takes it with weight-stationary MMAs, and reads a latent only once.
 
-    tensor memory   | the sum (256) | products, slot 0 | products, slot 1 |
+    tensor memory   | the sum (256) | slots for products | resident pieces (64 each) |
+
+With 64 rows to an SM, shared memory bounds the MMAs. So the tile's own pieces are *resident* in tensor memory
+as far as they fit, as in FlashMLA. To make room for them, a pair has one slot where one CTA has two.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +25,9 @@ from cutlass import Constexpr, Float32, Int32, cute
 from cutlass.memory.smem import SmemAllocator
 
 from warploom.kernels.blackwell import mma, tmem
+from warploom.kernels.blackwell.budget import TENSOR_COLUMNS
 from warploom.kernels.blackwell.cluster import Cluster, Relay
-from warploom.kernels.blackwell.large.fold import HALF_WARP, SCORE_COLUMNS, Fold, PairFold, SingleFold
+from warploom.kernels.blackwell.large.fold import Fold, score_columns, sum_columns
 from warploom.kernels.blackwell.tmem import CHUNK
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.operand import Operand
@@ -37,7 +41,7 @@ from warploom.kernels.large.shapes import PANEL, Shapes, piece_of
 from warploom.kernels.spec import PIECE_COLUMNS, KernelSpec
 
 _MMA_WARP, _SCHEDULE_WARP, _FIRST_PRODUCER = range(tmem.WARPS, tmem.WARPS + 3)
-_SLOTS, _FIRST_SLOT = 2, 256
+_FIRST_SLOT = 256
 
 
 def producers_of(spec: KernelSpec) -> Producers:
@@ -57,16 +61,29 @@ class Pipeline(Record):
         self.rings = Rings(smem, shapes, sources, producers, readers=(1, 1))
         for ring in self.rings.channels * cluster.paired:
             cluster.expect_relay(ring)
-        self.products = cluster.from_mmas(smem, _SLOTS, tmem.WARPS)
+        self.products = cluster.from_mmas(smem, 1 if cluster.paired else 2, tmem.WARPS)
         self.weights = cluster.staged_for_mmas(smem, tmem.WARPS)  # once it is free again, the sum is whole
         self.drained = cluster.from_mmas(smem, 1, consumer_warps=0)
         self.tiles = cluster.scheduler(smem, shapes.tiling, work, tmem.WARPS + 1 + sum(producers))
         self.mail = smem.allocate_tensor(Float32, cute.make_layout((tmem.LANES, 2)))
         self.memory = tmem.Allocation(smem, cluster)
 
-    def product_column(self, index: int) -> Int32:
-        """In the current slot."""
-        return _FIRST_SLOT + (self.products.stage * self.shapes.accumulators + index) * SCORE_COLUMNS
+    def product_column(self, index: int, slot: Any = None) -> Int32:
+        """By default in the current slot."""
+        slot = self.products.stage if slot is None else slot
+        return _FIRST_SLOT + (slot * self.shapes.accumulators + index) * score_columns(self.cluster.ctas)
+
+    def residents(self) -> dict[tuple[int, int], mma.InTensorMemory]:
+        """By the own operand's number, and then the piece's."""
+        columns = range(self.product_column(0, self.products.stages), TENSOR_COLUMNS, PIECE_COLUMNS // 2)
+        pieces = (
+            (index, piece)
+            for index, ring in enumerate(self.rings.own)
+            for piece in range(ring.stages)
+            if ring.shape.columns == PIECE_COLUMNS
+        )
+        places = (mma.InTensorMemory(column, PIECE_COLUMNS, rows=ROWS) for column in columns)
+        return dict(zip(pieces, places, strict=False))
 
     @cute.jit
     def run(self, softmax: Constexpr) -> None:
@@ -109,8 +126,9 @@ class MmaWarp(Record):
     """The products run one block ahead of the sum, so that each block's softmax runs under MMAs."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self.pipe, self.issuer, rings = pipe, mma.Issuer(pipe.memory.base(), pipe.cluster.ctas), pipe.rings
-        self._arrivals = [ring.fork() for ring in rings.own]
+        self.pipe, rings = pipe, pipe.rings
+        self.issuer = mma.Issuer(pipe.memory.base(), pipe.cluster.ctas, stationary=not pipe.cluster.paired)
+        self._arrivals, self._residents = [ring.fork() for ring in rings.own], pipe.residents()
         self._kept = rings.summed.fork()  # the cursor of the products, where they read what is summed later
 
     @cute.jit
@@ -132,9 +150,13 @@ class MmaWarp(Record):
         mma.signal(pipe.drained)
 
     def wait_for_own(self) -> None:
-        for ring in self._arrivals:
-            for _ in range(ring.stages):
+        """Their arrival also says that the last tile's MMAs have done with the residents."""
+        for index, ring in enumerate(self._arrivals):
+            for piece in range(ring.stages):
                 ring.wait()
+                if place := self._residents.get((index, piece)):
+                    tmem.after_signal()
+                    self.issuer.copy(place, operand(ring, piece))
                 ring.advance()
 
     def release_own(self) -> None:
@@ -152,13 +174,14 @@ class MmaWarp(Record):
             )
             for piece in range(own.stages):
                 cursor.wait()
-                a, b = operand(own, piece, own.shape.columns), operand(ring, cursor.stage, own.shape.columns)
+                a = self._residents.get((index, piece)) or operand(own, piece, own.shape.columns)
+                b = operand(ring, cursor.stage, own.shape.columns)
                 self.issuer.multiply(column, a, b, accumulate=piece > 0 or index >= shapes.accumulators)
                 cursor.advance() if shapes.is_kept(name) else mma.release(ring)
         mma.publish(pipe.products)
 
     def add(self, first: Any) -> None:
-        """A pair takes the block's rows in two halves. One CTA fills the two halves of the lanes in turn."""
+        """A pair takes the block's rows in two halves."""
         pipe, shapes, ring = self.pipe, self.pipe.shapes, self.pipe.rings.summed
         tmem.wait(pipe.weights)
         for half in range(shapes.ctas):
@@ -166,12 +189,9 @@ class MmaWarp(Record):
             for piece in range(shapes.pieces(shapes.products.summed) // shapes.ctas):
                 if not shapes.keeps:
                     ring.wait()
-                index, lanes = (piece, 0) if pipe.cluster.paired else divmod(piece, 2)
-                place, values = (
-                    index * PIECE_COLUMNS + (lanes * HALF_WARP << 16),
-                    operand(ring, ring.stage, is_transposed=True),
-                )
-                self.issuer.multiply(place, weights, values, accumulate=True if half else ~first)
+                column = piece * sum_columns(shapes.ctas)
+                values = operand(ring, ring.stage, is_transposed=True)
+                self.issuer.multiply(column, weights, values, accumulate=True if half else ~first)
                 mma.release(ring)
         mma.release(pipe.weights)
 
@@ -179,9 +199,7 @@ class MmaWarp(Record):
 class SoftmaxWarps(Record):
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe, self._lanes, shapes = pipe, pipe.memory.own_lanes(), pipe.shapes
-        self.fold: Fold = (
-            PairFold(pipe.cluster.rank * ROWS, pipe.mail) if pipe.cluster.paired else SingleFold()
-        )
+        self.fold = Fold(pipe.cluster.rank * ROWS, shapes.ctas, pipe.mail)
         self._columns, shape = (
             shapes.dim(shapes.products.summed) // 2,
             TileShape(ROWS, shapes.tiling.block_rows, PANEL),
@@ -202,7 +220,7 @@ class SoftmaxWarps(Record):
     def load(self, products: Sequence[Fragment], first: int = 0) -> None:
         """From the thread's column `first` on, after a wait for `pipe.products`."""
         for index, product in enumerate(products):
-            self.fold.load_scores(self._lanes + self.pipe.product_column(index) + first, product)
+            tmem.load(self._lanes + self.pipe.product_column(index) + first, product)
 
     @at_caller
     def wait_for_sum(self) -> None:

@@ -23,9 +23,8 @@ from warploom.kernels.spec import KernelSpec
 def score(pipe: Pipeline, blocks: QueryBlocks, scorer: Scorer, tile: Tile) -> None:
     walk = pipe.tiles.walk(tile)
     softmax = SoftmaxGrad(pipe.shapes, walk, pipe.options, blocks, scorer.fragment())
-    scorer.wait_for_own()
+    scorer.begin(walk.count)
     walk.visit(partial(softmax.chain.at, tile), partial(step, pipe, scorer, softmax))
-    scorer.release_own()
     softmax.finish()
 
 

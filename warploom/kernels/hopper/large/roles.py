@@ -22,7 +22,15 @@ from warploom.kernels.common.channel import Channel, initialise_together
 from warploom.kernels.common.fragment import Fragment
 from warploom.kernels.common.order import Work
 from warploom.kernels.common.schedule import Scheduler
-from warploom.kernels.common.tracing import Record, at_caller, quotient, thread_index, warp_index
+from warploom.kernels.common.tracing import (
+    Record,
+    at_caller,
+    quotient,
+    set_registers,
+    thread_index,
+    variables,
+    warp_index,
+)
 from warploom.kernels.hopper import mma
 from warploom.kernels.large.rings import Producers, Rings, Sources, operand
 from warploom.kernels.large.shapes import PANEL, Shapes
@@ -87,16 +95,16 @@ class Pipeline(Record):
         initialise_together(*self.rings.channels, self.handover, self.tiles)
         warp, registers = warp_index(), _GATHERING_REGISTERS if self.spec.serving else _REGISTERS
         if warp < mma.WARPS:
-            _set_registers(registers[0])
+            set_registers(registers[0], _LAUNCH_REGISTERS)
             if warp == _SCHEDULE_WARP:
                 self.tiles.run()
             elif warp < sum(self.rings.producers):
                 self.rings.produce(self.tiles, 0, warp)
         elif warp < 2 * mma.WARPS:
-            _set_registers(registers[1])
+            set_registers(registers[1], _LAUNCH_REGISTERS)
             self._for_each_tile(score, Scorer(self))
         else:
-            _set_registers(registers[2])
+            set_registers(registers[2], _LAUNCH_REGISTERS)
             self._for_each_tile(add_up, Sums(self, quotient(warp, mma.WARPS) - 2))
 
     @cute.jit
@@ -107,13 +115,6 @@ class Pipeline(Record):
             tile = self.tiles.next()
 
 
-def _set_registers(count: int) -> None:
-    if count > _LAUNCH_REGISTERS:
-        cute.arch.setmaxregister_increase(count)
-    elif count < _LAUNCH_REGISTERS:
-        cute.arch.setmaxregister_decrease(count)
-
-
 def _nothing() -> None: ...
 
 
@@ -121,22 +122,39 @@ class Scorer(Record):
     def __init__(self, pipe: Pipeline) -> None:
         self._shapes, self._rings = pipe.shapes, pipe.rings
         self._arrivals = [ring.fork() for ring in pipe.rings.own]
+        self._steps_left = variables(Int32, 1, 0)
 
     def fragment(self) -> Fragment:
         return mma.accumulator(self._shapes.tiling.block_rows).pack_gqa(self._shapes.spec.pack)
 
-    def wait_for_own(self) -> None:
+    def begin(self, steps: Int32) -> list[Int32]:
+        """Wait for the tile's own operands, which its last product releases.
+
+        Shared memory bounds MMAs of 64 columns. So it returns a piece to hold in registers, if there is room.
+        """
         for ring in self._arrivals:
             for _ in range(ring.stages):
                 ring.wait()
                 ring.advance()
+        last, held = self._rings.own[-1], []
+        if self._shapes.spec.kind == "forward" and self._shapes.accumulators == 1:
+            held = mma.Stager(last.buffer, last.shape, 0).read(last.shape.columns)
+            cute.arch.sync_warp()
+        self._steps_left[0] = steps
+        self._release_if_done()
+        return held
 
-    def release_own(self) -> None:
+    @cute.jit
+    def _release_if_done(self) -> None:
+        if self._steps_left[0] == 0:
+            self._release_own()
+
+    def _release_own(self) -> None:
         for ring in self._rings.own:
             for _ in range(ring.stages):
                 ring.release()
 
-    def score(self) -> list[Fragment]:
+    def score(self, held: Sequence[Int32] = ()) -> list[Fragment]:
         """The next block's products. A piece is released while the MMA for the next one runs."""
         shapes, rings = self._shapes, self._rings
         products = [self.fragment() for _ in range(shapes.accumulators)]
@@ -146,15 +164,21 @@ class Scorer(Record):
                 ring.wait()
                 a, b = operand(own, piece, own.shape.columns), operand(ring, ring.stage, own.shape.columns)
                 mma.multiply(
-                    products[index % len(products)], a, b, accumulate=piece > 0 or index >= len(products)
+                    products[index % len(products)],
+                    a,
+                    b,
+                    accumulate=piece > 0 or index >= len(products),
+                    held=held if own is rings.own[-1] and piece == 0 else (),
                 )
                 if release is not _nothing:
                     mma.wait(pending=1)
                     release()
-                held = ring.hold()
-                release = _nothing if shapes.is_kept(name) else held.release
+                stage = ring.hold()
+                release = _nothing if shapes.is_kept(name) else stage.release
         mma.wait(*products)
         release()
+        self._steps_left[0] -= 1
+        self._release_if_done()
         return products
 
 
@@ -163,6 +187,7 @@ class Sums(Record):
 
     def __init__(self, pipe: Pipeline, group: Int32) -> None:
         self._ring, self._group, shapes = pipe.rings.summed, group, pipe.shapes
+        self._keeps = shapes.keeps
         self.panels = [
             mma.accumulator(PANEL, 0, first + group * PANEL).pack_gqa(shapes.spec.pack)
             for first in range(0, shapes.dim(shapes.products.summed), PIECE_COLUMNS)
@@ -180,7 +205,8 @@ class Sums(Record):
     def add(self, weights: cute.Tensor) -> None:
         ring, held = self._ring, None
         for panel in self.panels:
-            ring.wait()
+            if not self._keeps:  # or else the scorer has waited for it, before it sent the weights
+                ring.wait()
             values = operand(ring, ring.stage, is_transposed=True).part(PANEL, self._group)
             mma.multiply(panel, weights, values, accumulate=True)
             if held:
