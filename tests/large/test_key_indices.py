@@ -9,6 +9,7 @@ from tests.large.cases import in_one_buffer, latent_step, lists_for, wide
 from tests.masks.cases import check
 from tests.serving.caches import FP8, Step
 from tests.tracing import ints
+from warploom.harness.workload import Workload
 
 
 def with_nan_where_unlisted(step):
@@ -33,6 +34,18 @@ def test_the_bytes_are_those_of_the_listed_rows(emulator):
     step.check(emulator, step.paged(64), num_splits=1)
     needed = 256 * 576 * 2 + step.q.nbytes + step.options["qv"].nbytes
     assert sum(sum(launch.bytes_read_by_cta) for launch in emulator.launches) < 1.05 * needed
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("heads", "loads"), [(64, 1), (128, 2)])
+def test_the_bytes_of_the_top_2048_of_128k_keys(emulator, heads, loads):
+    """Two SMs share 128 heads."""
+    call = Workload(((1, 2**17),), (heads, 1), (64, 512), page_size=64, latent=True, listed=2048)
+    run = call._replace(options={"num_splits": 1}).operands("cpu").ours("forward")
+    with emulator.running():
+        run()
+    needed = (loads * 2048 + heads) * 576 * 2
+    assert 0.9 * needed < sum(sum(launch.bytes_read_by_cta) for launch in emulator.launches) < 1.05 * needed
 
 
 @pytest.mark.parametrize(("dim", "heads"), [wide(64, 2), wide(128, 8), wide(192, 3), wide(512, 16)])
