@@ -19,7 +19,7 @@ from tests.released.surface import command_parser
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block that is not a program, such as a signature, is marked `text`.
-LANGUAGES = {"python", "sh", "json", "text", "mermaid"}
+LANGUAGES = {"python", "sh", "json", "text", "mermaid", "diff"}  # test_extending.py applies the diffs
 MARKS = {
     "drop-in.md": pytest.mark.wide,  # it downloads a model
     "transformers.md": pytest.mark.wide,  # its process would import transformers again

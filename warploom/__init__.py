@@ -11,7 +11,8 @@ from warploom.core.mask_plan import MaskPlan, plan_mask
 from warploom.integrations import sdpa as _sdpa
 from warploom.integrations.ring import ring_attention, ring_positions
 from warploom.integrations.transformers import register_with_transformers
-from warploom.interface.attention import explain, flash_attn_func, flash_attn_varlen_func
+from warploom.interface.attention import flash_attn_func, flash_attn_varlen_func
+from warploom.interface.explain import explain
 from warploom.interface.kvcache import flash_attn_with_kvcache
 from warploom.interface.passes import flash_attn_backward, flash_attn_forward
 from warploom.interface.targets import emulate

@@ -119,6 +119,14 @@ def test_a_step_appends_to_one_buffer(machine):
     assert [spec.kind for spec in machine.specs] == ["append", "forward"]
 
 
+def test_a_joined_latent_has_no_kernel_and_is_sent_to_qv():
+    q, cache = (torch.zeros(1, rows, 1, 576, dtype=torch.bfloat16) for rows in (1, 64))
+    with warploom.emulate("sm100"):
+        assert warploom.explain(q, cache, cache[..., :512], cache_seqlens=9).reason.endswith(
+            "part of q as qv)"
+        )
+
+
 def test_the_reference_path():
     step = latent_step([3, 0, 5], [9, 4, 20], 4, (8, 24), cache=FP8)
     step.judge(step.attend(*step.paged(4)))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from warploom.compat import fa3
 from warploom.emulator.queues import SCHEDULES
 from warploom.harness.modelled_decode import shares_of
 from warploom.harness.workload import Workload
+from warploom.interface import launch
 from warploom.kernels import abi
 
 H100_SMS = 132
@@ -207,6 +209,30 @@ def test_a_server_needs_two_kernels_whatever_its_batch():
             options = {"cu_seqlens_q": ints(0).expand(batch + 1), "page_table": table, "causal": True}
             names |= set(warploom.explain(q, k, k, **options).kernel.split(" and "))
     assert len(names) == 2
+
+
+@pytest.mark.parametrize("len_q", [1, 70])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cache_seqlens": None},
+        {"cache_seqlens": 90, "cache_leftpad": ints(3, 0)},
+        {"cache_seqlens": ints(90, 7), "cache_batch_idx": ints(2, 0)},
+        {"cache_seqlens": ints(90, 7), "page_table": ints(0, 1, 2, 0).view(2, 2), "num_splits": 1},
+    ],
+)
+def test_explain_names_the_kernel_that_a_cache_call_takes(len_q, options):
+    q, k = (torch.zeros(*shape, 128, dtype=torch.bfloat16) for shape in ((2, len_q, 4), (3, 128, 1)))
+    asked = []
+    with (
+        warploom.emulate("sm90"),
+        mock.patch.object(launch, "_serve", lambda _, route, __: asked.append(route)),
+    ):
+        found = warploom.explain(q, k, k, **options)
+        warploom.flash_attn_with_kvcache(q, k, k, **options)
+        with pytest.raises(TypeError, match="seqused_k with a cache's arguments"):
+            warploom.explain(q, k, k, seqused_k=ints(1, 1), **options)
+    assert found == (asked[0].spec.name, None, None)
 
 
 @pytest.mark.parametrize("packed", [False, True])

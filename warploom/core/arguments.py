@@ -162,12 +162,14 @@ def make_problem(
 _OPTIONS = frozenset(inspect.signature(make_problem).parameters) - {"is_cache"}
 
 
-def problem_for(function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Problem:
+def problem_for(
+    function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], is_cache: bool = False
+) -> Problem:
     """For a public function that passes its options on. A misspelt one is blamed on that function."""
     for name in options:
         if name not in _OPTIONS:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-    return make_problem(q, k, v, **options)
+    return make_problem(q, k, v, **options, is_cache=is_cache)
 
 
 def check_upstream(problem: Problem, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> None:

@@ -1,23 +1,21 @@
 """The public attention calls. docs/attention.md gives their meaning in full."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from warploom.core import repeats
-from warploom.core.arguments import NO_WINDOW, Scale, Tiling, Window, make_problem, problem_for
+from warploom.core.arguments import NO_WINDOW, Scale, Tiling, Window, make_problem
 from warploom.core.buffers import check_buffer
 from warploom.core.checks import check_flag, check_hint
 from warploom.core.conditions import is_traced
-from warploom.core.dropout import check_dropout, with_dropout
+from warploom.core.dropout import with_dropout
 from warploom.core.layouts import deliver
-from warploom.core.problem import Dropout, Problem
-from warploom.core.signature import Signature, signature_of
+from warploom.core.problem import Problem
+from warploom.core.signature import Signature
 from warploom.interface import autograd, dispatch, execute, ops
-from warploom.interface.notices import no_kernels
-from warploom.interface.targets import target_of
 from warploom.reference import attention as reference
 from warploom.store import tables
 
@@ -64,17 +62,13 @@ def flash_attn_func(
     `return_max_logit` adds each head's largest logit as a last result.
     `qv` is absorbed MLA's, and `key_indices` lists the keys that each query sees: see docs/large-heads.md.
     """
-    tensors = (
-        alibi_slopes is learnable_sink is q_descale is k_descale is v_descale is key_ranges is bias is out
+    is_plain = (
+        alibi_slopes is learnable_sink is q_descale is k_descale is v_descale is key_ranges is bias is None
+        and out is mask is qv is key_indices is None
+        and config is None
+        and num_splits is None
+        and _are_off(bottom_right, precise, return_max_logit, softcap, dropout_p, sm_margin)
     )
-    flags = bottom_right is True and precise is False and return_max_logit is False
-    numbers = (
-        type(softcap) is type(dropout_p) is float
-        and type(sm_margin) is int
-        and not (softcap or dropout_p or sm_margin)
-    )
-    others = out is mask is qv is key_indices is None and config is None and num_splits is None
-    is_plain = tensors and flags and numbers and others
     if is_plain and (known := repeats.recall(q, k, v, softmax_scale, causal, window_size, tables.bucketing)):
         return attend(known[0], deterministic, return_lse, None, known[1])
     problem = make_problem(
@@ -151,6 +145,19 @@ def flash_attn_varlen_func(
     """
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
+    is_plain = (
+        alibi_slopes is learnable_sink is q_descale is k_descale is v_descale is key_ranges is bias is None
+        and out is mask is qv is key_indices is None
+        and config is None
+        and num_splits is None
+        and seqused_q is seqused_k is page_table is None
+        and _are_off(bottom_right, precise, return_max_logit, softcap, dropout_p, sm_margin)
+    )
+    offsets = cu_seqlens_q, cu_seqlens_k
+    if is_plain and (
+        known := repeats.recall(q, k, v, softmax_scale, causal, window_size, tables.bucketing, offsets)
+    ):
+        return attend(known[0], deterministic, return_lse, None, known[1])
     problem = make_problem(
         q,
         k,
@@ -182,6 +189,19 @@ def flash_attn_varlen_func(
         key_indices=key_indices,
     )
     return attend(with_dropout(problem, dropout_p), deterministic, return_lse, out)
+
+
+def _are_off(
+    bottom_right: Any, precise: Any, return_max_logit: Any, softcap: Any, dropout_p: Any, sm_margin: Any
+) -> bool:
+    """Whether these options are exactly at their defaults."""
+    return (
+        bottom_right is True
+        and precise is return_max_logit is False
+        and type(softcap) is type(dropout_p) is float
+        and type(sm_margin) is int
+        and not (softcap or dropout_p or sm_margin)
+    )
 
 
 def attend(
@@ -235,51 +255,3 @@ def check_out(problem: Problem, buffer: Tensor) -> None:
     check_buffer("out", buffer, problem.out_shape, problem.cast_to or problem.out_dtype, problem.q)
     if problem.needs_gradient or (buffer.requires_grad and torch.is_grad_enabled()):
         raise ValueError("out= does not work with autograd: leave it out, or use torch.no_grad()")
-
-
-class Explanation(NamedTuple):
-    """Either the kernels' names, or the reason for the reference path."""
-
-    kernel: str | None = None
-    backward_kernel: str | None = None
-    reason: str | None = None
-
-    def __str__(self) -> str:
-        return f"the kernel {self.kernel}" if self.kernel else f"the reference path: {self.reason}"
-
-
-def explain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    max_seqlen_q: int | Tensor | None = None,
-    max_seqlen_k: int | Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool = False,
-    return_lse: bool = False,
-    out: Tensor | None = None,
-    **options: Any,
-) -> Explanation:
-    """Which kernel a call would use, or why none. It takes either call's options, and compiles nothing."""
-    check_hint("max_seqlen_q", max_seqlen_q)
-    check_hint("max_seqlen_k", max_seqlen_k)
-    problem = problem_for("explain", q, k, v, options)
-    deterministic = check_flag("deterministic", deterministic)
-    check_flag("return_lse", return_lse)
-    if out is not None:
-        check_out(problem, out)
-    if p := check_dropout(dropout_p):
-        problem = problem._replace(dropout=Dropout(p, q.new_empty(2, dtype=torch.int64)))
-    target = target_of(q)
-    if target is None:
-        return Explanation(reason=no_kernels(q))
-    if dispatch.is_empty(problem):
-        return Explanation(reason="there are no queries or no keys")
-    if isinstance(forward := dispatch.choose(problem, "forward", target.arch), str):
-        return Explanation(reason=forward)
-    beside = dispatch.beside(signature_of(problem), forward)
-    name = f"{forward.name} and {beside.name}" if beside else forward.name
-    if problem.fp8 or problem.page_table is not None or forward.draft or forward.qv:
-        return Explanation(name)
-    return Explanation(name, dispatch.spec_for("backward", problem, target.arch, deterministic).name)

@@ -116,7 +116,7 @@ def flash_attn_with_kvcache(
         check_listed_keys(problem)
     check_no_gradient(_NAME, q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, learnable_sink=learnable_sink)
     if new is None:
-        return attend(_for_kernels(problem, before), False, return_lse, out)
+        return attend(for_kernels(problem, before), False, return_lse, out)
 
     return_lse = check_flag("return_lse", return_lse)
     if out is not None:
@@ -132,14 +132,14 @@ def flash_attn_with_kvcache(
     try:
         for write in writes:
             write.cache[write.slots] = write.new
-        return attend(_for_kernels(problem, before, new.k.shape[-3]), False, return_lse, out)
+        return attend(for_kernels(problem, before, new.k.shape[-3]), False, return_lse, out)
     except BaseException:  # not all can be checked beforehand: a kernel may fail to load, or memory run out
         for write in writes:
             write.cache[write.slots] = write.old
         raise
 
 
-def _for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows: int = 0) -> Problem:
+def for_kernels(problem: Problem, cache_seqlens: int | Tensor | None, new_rows: int = 0) -> Problem:
     """No kernel reads fp32. Under autocast they get the rows in use, if the host knows which those are."""
     if problem.cast_to is None or problem.k.dtype != torch.float32 or problem.page_table is not None:
         return problem

@@ -29,7 +29,8 @@ def obstacle(signature: Signature) -> str | None:
     is_paged = signature.for_serving and signature.for_serving.page_size is not None
     for name, dim in zip("qv", signature.dims, strict=True):
         if dim > most:
-            return f"{name} has head dim {dim}, and the kernels take up to {most}"
+            advice = " (for MLA, pass the latent's part of q as qv)" * (signature.dims[1] <= most)
+            return f"{name} has head dim {dim}, and the kernels take up to {most}{advice}"
         if dim % step and is_paged:  # to pad it would copy every page of the pool
             return f"{name} has head dim {dim}, and with pages the kernels take multiples of {step}"
     return large.obstacle(signature.dims, signature.extras)
