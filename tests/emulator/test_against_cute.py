@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from cutlass import BFloat16, Float8E4M3FN, Float16, Float32, cute
+from cutlass import BFloat16, Float8E4M3FN, Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 
 from tests.emulator.handwritten import array, descriptor, devices, init, run, stage, tiled, wait, zeros
@@ -25,26 +25,26 @@ from warploom.emulator.instructions import wgmma
 COLUMNS = 16
 
 
-def accumulator_addresses(rows):
-    """Where CuTe puts each element of D in tensor memory."""
-    addresses = np.zeros((rows, COLUMNS), int)
+def in_tensor_memory(rows, ctas=1, source=tcgen05.OperandSource.SMEM):
+    """Where CuTe puts each element of a CTA's D, and the shape that it gives A."""
+    addresses, shape_of_a = np.zeros((rows, COLUMNS), int), []
 
     def record():
-        source, major = tcgen05.OperandSource.SMEM, OperandMajorMode.K
-        op = tcgen05.MmaF16BF16Op(
-            BFloat16, Float32, (rows, COLUMNS, 16), tcgen05.CtaGroup.ONE, source, major, major
-        )
+        group, major = tcgen05.CtaGroup.TWO if ctas == 2 else tcgen05.CtaGroup.ONE, OperandMajorMode.K
+        op = tcgen05.MmaF16BF16Op(BFloat16, Float32, (ctas * rows, COLUMNS, 16), group, source, major, major)
         mma = cute.make_tiled_mma(op)
-        layout = mma.make_fragment_C(mma.partition_shape_C((rows, COLUMNS))).layout
+        layout = mma.make_fragment_C(mma.partition_shape_C((ctas * rows, COLUMNS))).layout
         for at in np.ndindex(addresses.shape):
             addresses[at] = cute.crd2idx((at, 0, 0), layout)
+        if source == tcgen05.OperandSource.TMEM:
+            shape_of_a.extend(mma.make_fragment_A(mma.partition_shape_A((ctas * rows, 16))).shape[0])
 
     @cute.jit
     def trace():
         record()
 
     cute.compile(trace, options="--gpu-arch sm_100a")
-    return addresses
+    return addresses, shape_of_a
 
 
 @pytest.mark.parametrize("rows", [64, 128])
@@ -62,31 +62,14 @@ def test_an_accumulator_lies_where_cute_says(rows):
     """
     memory = zeros((128, COLUMNS), np.float32)
     run(body, array(tiled(a), a.dtype), array(tiled(b), b.dtype), memory, device=Device("sm100"), warps=4)
-    addresses = accumulator_addresses(rows)
+    addresses, _ = in_tensor_memory(rows)
     assert np.array_equal(memory[addresses >> 16, addresses & 0xFFFF], a.astype(float) @ b.astype(float).T)
     assert np.isnan(memory).sum() == (128 - rows) * COLUMNS
 
 
 def test_a_pair_of_64_rows_each_reads_a_from_all_lanes_as_cute_says():
-    addresses, lanes_of_a = np.zeros((64, COLUMNS), int), []
-
-    def record():
-        source, major = tcgen05.OperandSource.TMEM, OperandMajorMode.K
-        op = tcgen05.MmaF16BF16Op(
-            Float16, Float32, (128, COLUMNS, 16), tcgen05.CtaGroup.TWO, source, major, major
-        )
-        mma = cute.make_tiled_mma(op)
-        lanes_of_a.append(mma.make_fragment_A(mma.partition_shape_A((128, 16))).shape[0][0])
-        layout = mma.make_fragment_C(mma.partition_shape_C((128, COLUMNS))).layout
-        for at in np.ndindex(addresses.shape):
-            addresses[at] = cute.crd2idx((at, 0, 0), layout)
-
-    @cute.jit
-    def trace():
-        record()
-
-    cute.compile(trace, options="--gpu-arch sm_100a")
-    assert lanes_of_a == [128]
+    addresses, shape_of_a = in_tensor_memory(64, 2, tcgen05.OperandSource.TMEM)
+    assert shape_of_a == [128, 16]
     for device in devices("sm100"):
         *_, out = arrays = tensors()
         run(FOLDED, *arrays, device=device, warps=4, ctas=2, cluster=2)

@@ -5,7 +5,7 @@ Each has, for each recipe of test_mutation.py, its ordinals among the like instr
 
 F128, F256, B128, B256 = "forward 128", "forward 256", "backward 128", "backward 256"
 LONE = "backward 192, one CTA"
-D512, TOP_K = "dim 512", "top-k of a latent"  # of test_mutation_of_calls.py
+D512, BACK, TOP_K = "dim 512", "dim 512, backward", "top-k of a latent"  # of test_mutation_of_calls.py
 
 _WGMMA_FENCE = "delete wgmma.fence.sync.aligned"
 _PROXY_FENCE = "delete fence.proxy.async.shared::cta"
@@ -76,6 +76,8 @@ _SM100 = {
     (_WARP_SYNC, "epilogue.TmaEpilogue.run"): {F128: [1], F256: [1]},
     # The correction warps' last use of tensor memory was followed by the fence of a release.
     (_BEFORE_SIGNAL, "forward.CorrectionWarps.run"): {F128: [2], F256: [1]},
+    # It sums only dK and dV here, and their kernel had finished before the one for dQ began.
+    ("delete griddepcontrol.wait", "finish.finish"): {B256: [0]},
 }
 
 
@@ -85,49 +87,56 @@ _LARGE_SM90 = {
     (_WGMMA_FENCE, "roles.Sums.add"): {D512: [1, 2, 3], TOP_K: [1, 2, 3]},
     # Nothing waits for a piece of a latent alone, since it stays for the sum. It joins the next group.
     ("delete wgmma.commit_group.sync.aligned", "roles.Scorer.score"): {TOP_K: [2, 3]},
-    # The scorer has waited for those pieces before it hands over their weights.
-    ("skip mbarrier.try_wait.parity.shared.b64", "roles.Sums.add"): {TOP_K: [0, 1, 2, 3]},
-    # The queries are first read after the fence that follows a wait for keys.
-    (_PROXY_FENCE, "roles.Scorer.wait_for_own"): {TOP_K: [0, 1, 2, 3, 4]},
+    # The queries are first read after the fence that follows a wait for the next piece, or for keys.
+    (_PROXY_FENCE, "roles.Scorer.begin"): {TOP_K: [0, 1, 2, 3]},
+    # Never reached: these are for a tile with no step, and a list of keys is never empty.
+    ("delete mbarrier.arrive.shared.b64", "roles.Scorer._release_own"): {TOP_K: [0, 1, 2, 3, 4]},
     # The lanes meet again, at a publication or a shuffle, before one of them lets go of the tile.
-    (_WARP_SYNC, "rings.Feeds.run"): {D512: [0], TOP_K: [2, 3]},
+    (_WARP_SYNC, "rings.Feeds.run"): {TOP_K: [2, 3]},
     (_WARP_SYNC, "roles.Pipeline._for_each_tile"): {D512: [0]},
     # A consumer has waited for every copy before the CTA ends.
     ("delete cp.async.wait_all", "gather.finish_gathers"): {TOP_K: [0]},
 }
 _LARGE_SM100 = {
     # As on Hopper.
-    (_PROXY_FENCE, "roles.MmaWarp.wait_for_own"): {TOP_K: [0, 1, 2, 3, 4]},
+    (_PROXY_FENCE, "roles.MmaWarp.wait_for_own"): {TOP_K: [0, 3]},
     (_WARP_SYNC, "rings.Feeds.run"): {D512: [2], TOP_K: [2, 3]},
     ("delete cp.async.wait_all", "gather.finish_gathers"): {TOP_K: [0]},
-    # The fences for the keys, which come later and before any MMA, also cover the queries.
-    (_ACQUIRE, "roles.MmaWarp.wait_for_own"): {D512: [0, 1, 2, 3]},
-    (_RELEASE, "roles._RelayFeed.load"): {D512: [0, 1, 2, 3]},
+    # Another fence follows the same MMAs: that of the first resident piece, or of the last wait for weights.
+    (_AFTER_SIGNAL, "roles.MmaWarp.wait_for_own"): {D512: [1, 2], TOP_K: [0, 1]},
     # The weights share a fence with the wait before or after theirs: for the products, or for the values.
     (_ACQUIRE, "roles.MmaWarp.add"): {D512: [0]},
-    (_ACQUIRE, "forward.Attention.step"): {D512: [0]},
     (_ACQUIRE, "forward.Attention.run"): {D512: [0]},
-    (_AFTER_SIGNAL, "roles.MmaWarp.score"): {D512: [0], TOP_K: [0]},
-    (_AFTER_SIGNAL, "forward.Attention.step"): {D512: [1, 3], TOP_K: [1]},
-    (_BEFORE_SIGNAL, "forward.Attention.step"): {D512: [0, 1, 2, 3], TOP_K: [0, 1]},
+    (_ACQUIRE, "backward.differentiate"): {BACK: [0, 1, 2]},
+    (_ACQUIRE, "backward.step"): {BACK: [0]},
+    (_AFTER_SIGNAL, "roles.MmaWarp.score"): {TOP_K: [0]},
+    (_BEFORE_SIGNAL, "forward.Attention.step"): {TOP_K: [0]},
+    # A backward's step never touches the sum, so its weights need no fence of tensor memory.
+    (_AFTER_SIGNAL, "backward.step"): {BACK: [1, 3, 5, 7, 9, 11]},
+    (_BEFORE_SIGNAL, "backward.step"): {BACK: [1, 3, 5, 7, 9, 11]},
+    # The last tile has no step, and so has not used tensor memory since the last such fence.
+    (_BEFORE_SIGNAL, "roles.SoftmaxWarps.run"): {D512: [0]},
     # The lanes have just met at an aligned access to tensor memory, or meet at the next.
-    (_WARP_SYNC, "forward.Attention.step"): {D512: [0, 2], TOP_K: [0]},
+    (_WARP_SYNC, "forward.Attention.step"): {TOP_K: [0]},
     (_WARP_SYNC, "roles.SoftmaxWarps.store_sum"): {D512: [0], TOP_K: [0]},
-    # The wait for the second product's load covers the first's.
+    # The wait for a step's last load covers the others.
     (_LOAD_WAIT, "forward.Attention.step"): {TOP_K: [0]},
-    # Only a tile's first step is masked here, and the tile before has ended with this very wait.
-    ("skip mbarrier.try_wait.parity.relaxed.cluster.shared.b64", "forward.Attention.step"): {D512: [1]},
-    # Not idle, but never reached: no row's maximum jumps in these inputs. test_dim_512.py has some that do.
-    (_LOAD_WAIT, "roles.SoftmaxWarps._scaled"): {D512: [0, 1], TOP_K: [0]},
-    ("delete tcgen05.wait::st.sync.aligned", "roles.SoftmaxWarps.scale_sum"): {D512: [0, 1], TOP_K: [0]},
-    # The loaders take the queries' pieces in order, and the first waits for all of the tile's MMAs.
-    (_COMMIT, "roles.MmaWarp.release_own"): {TOP_K: [1, 2, 3, 4]},
+    (_LOAD_WAIT, "backward.step"): {BACK: [0, 1, 2, 4, 5, 6, 8, 10, 12, 13, 14, 16, 17, 18]},
+    # The next tile's first block loads before its queries, into stages that a later commit frees.
+    (_COMMIT, "roles.MmaWarp.release_own"): {TOP_K: [0, 1, 2, 3, 4]},
     # The softmax warps have waited for the last MMA before they free tensor memory.
     (_COMMIT, "roles.MmaWarp.run"): {TOP_K: [0]},
+}
+# Not idle. A tile of the backward's recipe has one masked step and then one plain one. So no product follows
+# the second, and the first follows a tile that has ended with this very wait.
+_UNREACHED_SM100 = {
+    (_BEFORE_SIGNAL, "backward.step"): {BACK: [2, 6, 10]},
+    (_WARP_SYNC, "backward.step"): {BACK: [2, 6, 10]},
+    ("skip mbarrier.try_wait.parity.relaxed.cluster.shared.b64", "backward.step"): {BACK: [1]},
 }
 
 
 def survivors_of(arch, name):
-    listed = {"sm90": (_SM90, _LARGE_SM90), "sm100": (_SM100, _LARGE_SM100)}[arch]
+    listed = {"sm90": (_SM90, _LARGE_SM90), "sm100": (_SM100, _LARGE_SM100, _UNREACHED_SM100)}[arch]
     entries = (entry for table in listed for entry in table.items())
     return {f"{what} in {where} #{n}" for (what, where), each in entries for n in each.get(name, ())}

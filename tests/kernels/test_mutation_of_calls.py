@@ -66,7 +66,7 @@ _LATENT = Workload(
 # Those above are the same on both architectures, and these are not.
 ON_EACH = {
     "dim 512": (
-        Workload(((40, 300), (0, 9), (3, 0)), (4, 1), (512, 512), _JUMPS, packed=True),
+        Workload(((40, 270), (3, 9), (3, 0), (3, 0)), (4, 1), (512, 512), _CAUSAL | _JUMPS, packed=True),
         "forward",
         -1,
         _LARGE,
@@ -100,6 +100,7 @@ def test_every_mutant(arch, name):
         calls = [lambda: workload.operands("cpu").ours(kind)()]
     ptx = without_drifting_lines(binary.ptx)
     mutants = [each for each in mutants_of(ptx) if each.function.startswith(only)]
+    assert mutants
     binary = binary._replace(ptx=with_every_mutant(ptx, mutants))
 
     def is_caught(number):
