@@ -61,8 +61,11 @@ def test_more_splits_than_heads_repeat_bit_for_bit(machine, variant):
 @pytest.mark.parametrize("variant", [SHIFTED, LATENT._replace(precise=True)], ids=str)
 def test_a_split_backward_with_a_batch_and_padded_dims(machine, variant):
     narrower = variant._replace(dim=variant.dim - 8, v_dim=variant.v_dim - 8)
+    case = narrower.case(70, 150, batch=2, heads=4, key_heads=2, sinks=True)
+    # A sink's gradient sums dO . O over the rows. With random signs that may cancel, unlike its rounding.
+    case = case._replace(d_out=(case.d_out + case.expected().out).to(variant.dtype))
     with in_splits(3):
-        narrower.case(70, 150, batch=2, heads=4, key_heads=2, sinks=True).check(machine, sm_count=4)
+        case.check(machine, sm_count=4)
 
 
 def test_one_key_tile_with_many_queries_is_spread_over_the_sms(emulator):
