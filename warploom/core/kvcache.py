@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warploom.core.arguments import problem_for
 from warploom.core.buffers import check_apart, check_editable, check_writable
 from warploom.core.checks import (
     check_count,
@@ -23,6 +24,7 @@ from warploom.core.new_rows import New
 from warploom.core.problem import UNSPLIT, Problem
 from warploom.core.sequences import diagonal_offsets, locate
 
+OPTIONS = "cache_seqlens", "cache_batch_idx", "cache_leftpad"  # that only a call on a cache has
 Spans = tuple[tuple[int, int], ...]
 _APART: dict[Hashable, Spans] = {}
 _MOST_CACHES = 4096
@@ -94,6 +96,25 @@ def check_leftpad(problem: Problem, leftpad: Tensor, before: int | Tensor | None
             if not 0 <= pad <= rows:
                 raise ValueError(f"cache_leftpad[{index}] is {pad}, but that sequence has {rows} rows in use")
     return problem._replace(leftpad=leftpad.contiguous())
+
+
+def problem_of_step(
+    function: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> tuple[Problem, int | Tensor | None]:
+    """As `flash_attn_with_kvcache` makes it, for a step that appends nothing. Also its `cache_seqlens`."""
+    seqlens, entries, leftpad = (options.pop(name, None) for name in OPTIONS)
+    for name in options.keys() & {"cu_seqlens_k", "seqused_q", "seqused_k"}:
+        raise TypeError(f"{function}() got {name} with a cache's arguments, but no call takes both")
+    batch = check_cache(q, k, v, options.get("cu_seqlens_q"))
+    table = options["page_table"] = table_for(q, k, batch, options.get("page_table"), entries)
+    if table is None and k.shape[0] > batch:
+        k, v = k[:batch], v[:batch]
+    used = check_seqlens(q, batch, k.shape[1] * (1 if table is None else table.shape[1]), seqlens)
+    options["seqused_k"] = q.new_full((batch,), used, dtype=torch.int32) if isinstance(used, int) else used
+    if options.get("num_splits") is None:
+        options["num_splits"] = 0
+    problem = problem_for(function, q, k, v, options, is_cache=True)
+    return problem if leftpad is None else check_leftpad(problem, leftpad, used), used
 
 
 def check_fits(cache_seqlens: Any, lengths: Tensor, capacity: int) -> None:

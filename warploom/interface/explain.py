@@ -9,15 +9,13 @@ from warploom.core import kvcache
 from warploom.core.arguments import problem_for
 from warploom.core.checks import check_flag, check_hint
 from warploom.core.dropout import check_dropout
-from warploom.core.problem import Dropout, Problem
+from warploom.core.problem import Dropout
 from warploom.core.signature import signature_of
 from warploom.interface import dispatch
 from warploom.interface.attention import check_out
 from warploom.interface.kvcache import for_kernels
 from warploom.interface.notices import no_kernels
 from warploom.interface.targets import target_of
-
-_OF_A_CACHE = "cache_seqlens", "cache_batch_idx", "cache_leftpad"
 
 
 class Explanation(NamedTuple):
@@ -47,8 +45,11 @@ def explain(
     """Which kernel a call would use, or why none. It takes any call's options, and compiles nothing."""
     check_hint("max_seqlen_q", max_seqlen_q)
     check_hint("max_seqlen_k", max_seqlen_k)
-    is_cache = not options.keys().isdisjoint(_OF_A_CACHE)
-    problem = _on_a_cache(q, k, v, options) if is_cache else problem_for("explain", q, k, v, options)
+    is_cache = not options.keys().isdisjoint(kvcache.OPTIONS)
+    if is_cache:
+        problem = for_kernels(*kvcache.problem_of_step("explain", q, k, v, options))
+    else:
+        problem = problem_for("explain", q, k, v, options)
     deterministic = check_flag("deterministic", deterministic)
     check_flag("return_lse", return_lse)
     if out is not None:
@@ -67,20 +68,3 @@ def explain(
     if is_cache or problem.fp8 or problem.page_table is not None or forward.draft or forward.qv:
         return Explanation(name)
     return Explanation(name, dispatch.spec_for("backward", problem, target.arch, deterministic).name)
-
-
-def _on_a_cache(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Problem:
-    """As `flash_attn_with_kvcache` makes it, for a step that appends nothing."""
-    seqlens, entries, leftpad = (options.pop(name, None) for name in _OF_A_CACHE)
-    for name in options.keys() & {"cu_seqlens_k", "seqused_q", "seqused_k"}:
-        raise TypeError(f"explain() got {name} with a cache's arguments, but no call takes both")
-    batch = kvcache.check_cache(q, k, v, options.get("cu_seqlens_q"))
-    table = options["page_table"] = kvcache.table_for(q, k, batch, options.get("page_table"), entries)
-    if table is None:
-        k, v = (k, v) if k.shape[0] == batch else (k[:batch], v[:batch])
-    used = kvcache.check_seqlens(q, batch, k.shape[1] * (1 if table is None else table.shape[1]), seqlens)
-    options["seqused_k"] = q.new_full((batch,), used, dtype=torch.int32) if isinstance(used, int) else used
-    if options.get("num_splits") is None:
-        options["num_splits"] = 0
-    problem = problem_for("explain", q, k, v, options, is_cache=True)
-    return for_kernels(problem if leftpad is None else kvcache.check_leftpad(problem, leftpad, used), used)
